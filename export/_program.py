@@ -1,0 +1,76 @@
+"""Programs: pure JAX functions over named state and named inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from pinnion.runtime._format import Array, Family, Kind
+
+Arrays = Mapping[str, jax.Array]
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a stage's function is given. Only what it uses becomes an argument of the compiled function."""
+
+    state: Arrays  # with the changes of earlier stages
+    values: Arrays  # the entry point's inputs, and the values that earlier stages gave
+    work: jax.Array  # two int32; see `Kind`
+    family: Family  # a GPU wants far larger tiles. The results must not depend on it beyond rounding
+    tile: int  # in a "sum" stage over rows: how many rows to work on at a time
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One compiled piece of an entry point. `fn` returns new values, and the state that it changes.
+
+    A stage's name is an identifier, and one name means one stage throughout a program. It runs in the steps `first`,
+    `first + every`, ... before `until`. A value has one shape throughout an entry point.
+    """
+
+    name: str
+    fn: Callable[[Call], tuple[Arrays, Arrays]]
+    kind: Kind = "once"
+    first: int = 0
+    until: int | None = None
+    every: int = 1
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An entry point: stages, run in order.
+
+    `returns` is "report" for a training step. There, a stage that gives the value `LOSSES` (a real vector, one number
+    for each name in `reports`) ends the step, and exactly one such "once" stage is due in each step, last. The build
+    adds the step count, the history and the test for NaN to that stage; `call.state[STEP]` can be read by any stage.
+    `loops` names the runs of stages that are also compiled together, to take several steps in one call.
+    """
+
+    inputs: Mapping[str, Array]
+    stages: Sequence[Stage]
+    returns: Literal["array", "dict", "tuple", "report"] = "array"
+    outputs: Sequence[str] | None = None  # None: the values of the last stage
+    reports: Sequence[str] = ()
+    loops: Sequence[Sequence[str]] = ()
+
+
+LOSSES = "losses"
+
+
+@dataclass(frozen=True)
+class Program:
+    """What `export.build` compiles. Made by `export.inference`, `export.training` or `train.program`.
+
+    State whose name starts with "params/" is the trained weights, which a training step must leave finite.
+    "optimizer/", "training/" and "random/" are for state that only training needs.
+    """
+
+    state: Mapping[str, np.ndarray]
+    entries: Mapping[str, Entry]
+    identity: str = ""
+    metadata: Mapping[str, Any] = field(default_factory=dict)  # JSON, copied to the manifest

@@ -1,0 +1,76 @@
+"""Checkpoints: a program's state as one safetensors file that carries its own checksum.
+
+The metadata holds "format", "identity" (the manifest's) and "crc32": eight hex digits, the CRC-32 of every array's
+bytes, taken in the bytewise order of their UTF-8 names. The native library reads and writes the same file.
+"""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from ._errors import PinnionError
+from ._files import write_atomically
+from ._format import FORMAT, STEP, Array, Manifest, from_stored, to_stored
+
+_TRAINING_ONLY = ("optimizer/", "training/", "random/")  # state that an inference program does without
+
+
+def write(path: str | os.PathLike[str], manifest: Manifest, state: Mapping[str, np.ndarray]) -> None:
+    stored = {name: to_stored(state[name]) for name in manifest.state}
+    metadata = {"format": str(FORMAT), "identity": manifest.identity, "crc32": _checksum(stored)}
+    write_atomically(Path(path), safetensors.numpy.save(stored, metadata))
+
+
+def read(path: str | os.PathLike[str], manifest: Manifest) -> dict[str, np.ndarray]:
+    """The state in a checkpoint. A program that does not train also takes its weights from one that does."""
+    stored, metadata = _load(Path(path))
+    remedy = "Use a checkpoint that was saved from this model, or set_state() to copy chosen arrays."
+    foreign = f"{path} is a checkpoint of another model than '{manifest.name}'"
+    if manifest.identity and metadata.get("identity", "") not in ("", manifest.identity):
+        raise PinnionError(f"{foreign}: it was trained on a different problem. {remedy}")
+    for name, array in manifest.state.items():
+        if name not in stored:
+            raise PinnionError(f"{foreign}: it has no '{name}'. {remedy}")
+        if (found := Array(stored[name].shape, stored[name].dtype.name)) != array.stored:
+            raise PinnionError(f"{foreign}: its '{name}' is {found}, not {array.stored}. {remedy}")
+    for name in sorted(stored.keys() - manifest.state.keys()):
+        if STEP in manifest.state or not name.startswith(_TRAINING_ONLY):
+            raise PinnionError(f"{foreign}: it also holds '{name}'. {remedy}")
+    return {name: from_stored(stored[name], array.dtype) for name, array in manifest.state.items()}
+
+
+def steps_taken(path: Path) -> int:
+    """The step count in a checkpoint of any model."""
+    return int(_load(path)[0].get(STEP, 0))
+
+
+def _load(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    if not path.is_file():
+        raise PinnionError(f"The checkpoint {path} is missing. Check the path, or copy the file again.")
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            stored = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not iterable)
+    except (safetensors.SafetensorError, OSError, TypeError) as error:
+        raise PinnionError(f"The checkpoint {path} is damaged ({error}). Copy it again, or use an earlier one.") from None
+    if "crc32" not in metadata or not metadata.get("format", "").isdecimal():
+        raise PinnionError(f"{path} is not a pinnion checkpoint. Read its arrays yourself and give them to set_state().")
+    if int(metadata["format"]) > FORMAT:
+        raise PinnionError(f"{path} has format {metadata['format']}, newer than this pinnion's {FORMAT}. Upgrade pinnion.")
+    if metadata["crc32"] != _checksum(stored):
+        raise PinnionError(f"The checkpoint {path} is damaged (wrong checksum). Copy it again, or use an earlier one.")
+    return stored, metadata
+
+
+def _checksum(stored: Mapping[str, np.ndarray]) -> str:
+    crc = 0
+    for name in sorted(stored, key=str.encode):
+        crc = zlib.crc32(stored[name].reshape(-1).data, crc)
+    return f"{crc:08x}"

@@ -1,0 +1,183 @@
+"""The artifact format: what a manifest holds. `docs/format.md` describes the same for readers.
+
+An entry point is a short list of stages. Each stage is a compiled function (one for each tile size) that reads and
+writes *slots*:
+
+    state/NAME   the program's state. What an entry point writes here is kept only if the whole entry point succeeds.
+    value/NAME   the entry point's inputs, its outputs, and whatever one stage hands to a later one.
+    work         two int32 from the host, which say what share of the work this call is (see `Kind`).
+
+Compiled functions, check vectors and checkpoints hold no complex numbers and no booleans: see `Array.stored`.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+FORMAT = 1
+
+MANIFEST = "manifest.json"
+STATE = "state.safetensors"
+CHECKS = "checks.safetensors"
+
+WORK = "work"
+STEP = "training/step"  # state, int32: the steps taken so far
+HISTORY = "training/history"  # state: see `_history.py`
+REPORT = "report"  # the value that a training entry point ends with: its `reports`, then how many good steps it took
+
+DTYPES = ("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+DTYPES += ("float16", "float32", "float64", "complex64", "complex128")  # type: ignore[assignment]
+
+Family = Literal["cpu", "gpu"]
+
+Kind = Literal["once", "map", "sum", "split"]
+"""How the host runs a stage.
+
+once    One call.
+map     The rows are cut into tiles, and a short tile is padded with a real row. Every output has a row for each row.
+sum     The rows are cut into chunks of at most `Function.rows`, each padded with a real row to a multiple of
+        `Function.tile`; work = (real rows in the chunk, index of its first row). Values are summed over chunks, threads
+        and ranks, and state is taken from the first chunk. With no `rows` input there is one chunk, of one row.
+split   One call for each worker; work = (this worker, all workers). Values are summed, and no state is written.
+"""
+
+
+@dataclass(frozen=True)
+class Array:
+    """A shape and a dtype. With `rows`, `shape` is that of one row, and a leading axis of any length comes first."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    rows: bool = False
+
+    @property
+    def stored(self) -> Array:
+        """As compiled code and files hold it: complex as reals with a last axis of 2, and bool as uint8."""
+        if self.dtype.startswith("complex"):
+            return Array((*self.shape, 2), np.finfo(self.dtype).dtype.name, self.rows)
+        return Array(self.shape, "uint8", self.rows) if self.dtype == "bool" else self
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the array, or of one row."""
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    def full_shape(self, rows: int) -> tuple[int, ...]:
+        return (rows, *self.shape) if self.rows else self.shape
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(['n'] * self.rows + [str(size) for size in self.shape])}]"
+
+
+def to_stored(array: np.ndarray) -> np.ndarray:
+    """A contiguous array in the form of `Array.stored`; a view where that is possible."""
+    array = np.asarray(array, order="C")
+    if array.dtype.kind == "c":
+        return array[..., None].view(array.real.dtype)
+    return array.view(np.uint8) if array.dtype.kind == "b" else array
+
+
+def from_stored(array: np.ndarray, dtype: str) -> np.ndarray:
+    """The inverse of `to_stored`, as a view."""
+    return array.view(dtype)[..., 0] if dtype.startswith("complex") else array.view(dtype)
+
+
+@dataclass(frozen=True)
+class Function:
+    """One StableHLO function, `stablehlo/NAME.mlirbc`, whose arguments and results are these slots in order."""
+
+    name: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    families: tuple[Family, ...]  # the kinds of device that it is compiled for
+    rows: int = 0  # the leading axis of its `rows` values
+    tile: int = 0  # how many of those rows it works on at a time
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One piece of an entry point, run in the steps `first`, `first + every`, ... that come before `until`."""
+
+    name: str
+    kind: Kind
+    functions: tuple[Function, ...]  # smallest first
+    first: int = 0
+    until: int | None = None
+    every: int = 1
+
+    def due(self, step: int) -> bool:
+        return self.first <= step < (math.inf if self.until is None else self.until) and (
+            (step - self.first) % self.every == 0
+        )
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Several steps in one call, for steps in which exactly `stages` are due; work = (steps, 0).
+
+    It stops at a step that is not finite. The host then drops its results and asks for only the good steps.
+    """
+
+    stages: tuple[str, ...]
+    functions: tuple[Function, ...]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An entry point. An output named "y/x" is `result["y"]["x"]` in Python."""
+
+    inputs: dict[str, Array]
+    outputs: dict[str, Array]
+    stages: tuple[Stage, ...]
+    values: dict[str, Array]  # every `value/` slot: inputs, outputs and those between stages
+    returns: Literal["array", "dict", "tuple", "report"]  # "report" marks a training step
+    reports: tuple[str, ...] = ()  # the names of the losses and metrics in `REPORT`
+    loops: tuple[Loop, ...] = ()
+
+
+@dataclass(frozen=True)
+class Target:
+    """What one target gave."""
+
+    name: str  # in full: "cpu:znver3", "cuda:sm_80", "hip:gfx90a", "vulkan", "native:x86-64-v3", "inline"
+    files: tuple[str, ...]  # for a target that the runtime loads, the IREE module alone
+    machine: str = ""  # for CPU code, the architecture: "x86_64", "aarch64"
+    features: tuple[str, ...] = ()  # for CPU code, the features that it needs, by LLVM's names
+    flags: tuple[str, ...] = ()  # the compiler flags that were chosen for it
+
+    @property
+    def backend(self) -> str:
+        return self.name.partition(":")[0]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    state: dict[str, Array]
+    entries: dict[str, Entry]
+    tolerances: dict[str, float]  # the largest absolute error allowed, for each answer in `CHECKS`
+    targets: tuple[Target, ...] = ()
+    checksums: dict[str, str] = field(default_factory=dict)  # SHA-256 of each file but `MANIFEST` and `STATE`
+    versions: dict[str, str] = field(default_factory=dict)
+    identity: str = ""  # tells apart programs whose state has the same shapes, such as PINNs of two equations
+    metadata: dict[str, Any] = field(default_factory=dict)
+    format: int = FORMAT
+
+    def functions(self, family: Family) -> list[tuple[Entry, Function]]:
+        """The functions in a module for `family`, each once, with an entry point that calls it."""
+        found: dict[str, tuple[Entry, Function]] = {}
+        for entry in self.entries.values():
+            for group in (*entry.stages, *entry.loops):
+                for function in group.functions:
+                    if family in function.families:
+                        found.setdefault(function.name, (entry, function))
+        return list(found.values())
+
+    def slot(self, entry: Entry, slot: str) -> Array:
+        """The shape and dtype of a slot of `entry`."""
+        space, _, name = slot.partition("/")
+        return Array((2,), "int32") if slot == WORK else (self.state if space == "state" else entry.values)[name]
