@@ -5,9 +5,12 @@ from __future__ import annotations
 import jax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
+from ._module import finish
+
 
 def lower(jaxpr: ClosedJaxpr) -> str:
     """A StableHLO module, with source locations, whose `main` has the jaxpr's arguments and results."""
     arguments = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in jaxpr.in_avals]
     with jax.enable_x64(True):
-        return jax.export.export(jax.jit(jaxpr_as_fun(jaxpr), keep_unused=True))(*arguments).mlir_module()
+        traced = jax.jit(jaxpr_as_fun(jaxpr), keep_unused=True).trace(*arguments)
+        return finish(traced.lower(lowering_platforms=("cpu",)).compiler_ir())
