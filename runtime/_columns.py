@@ -1,0 +1,77 @@
+"""A file's columns, and how they are found by name."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ._errors import PinnionError
+
+
+@dataclass(frozen=True)
+class Table:
+    """Columns are read on demand, so a fault in one that nobody wants is no error."""
+
+    path: str
+    names: Sequence[str] | None  # None: the file does not name its columns
+    width: int
+    numeric: Sequence[int]  # the columns that are not labels or remarks
+    read: Callable[[int], np.ndarray]
+    array: Callable[[], np.ndarray] | None = None  # for a file of one array: that array, in its own shape
+    header_line: int | None = None
+
+    @property
+    def place(self) -> str:
+        return self.path if self.header_line is None else f"{self.path}, line {self.header_line}"
+
+    def find(self, wanted: Sequence[str]) -> list[int]:
+        """Where each wanted column is."""
+        if self.names is None:
+            if self.width != len(wanted):
+                raise PinnionError(
+                    f"{self.path} has {self.width} unnamed column(s), but {len(wanted)} are needed: {listed(wanted)}. "
+                    "Give exactly those, in that order, or name the columns."
+                )
+            return list(range(self.width))
+        found = matches(self.names, wanted)
+        for name in wanted:
+            if not found[name]:
+                raise PinnionError(
+                    f"{self.place}: no column is named '{name}', only {listed(self.names)}. "
+                    "Rename the column, or if that line is a title, delete it."
+                )
+            if len(found[name]) > 1:
+                numbers = " and ".join(str(index + 1) for index in found[name])
+                raise PinnionError(f"{self.place}: columns {numbers} could each be '{name}'. Rename all but one.")
+        return [found[name][0] for name in wanted]
+
+
+def matches(names: Sequence[str], wanted: Sequence[str]) -> dict[str, list[int]]:
+    """The columns that each wanted name could mean. The closest spelling wins, since T is not always t."""
+    found: dict[str, list[int]] = {name: [] for name in wanted}
+    free = dict(enumerate(names))
+    for spelling in (str, plain, lambda name: plain(name).casefold()):
+        spelled: dict[str, list[int]] = {}
+        for index, name in free.items():
+            spelled.setdefault(spelling(name), []).append(index)
+        for name in found:
+            if not found[name]:
+                found[name] = spelled.pop(spelling(name), [])
+                for index in found[name]:
+                    del free[index]
+    return found
+
+
+def plain(name: str) -> str:
+    """A name without its unit or punctuation: "Wind speed (m/s)" is "Windspeed", and "x[0]" is "x0"."""
+    name = re.sub(r"(?<=\S)\s*[(\[](?!\d+[)\]])[^(\[]*[)\]]$", "", unicodedata.normalize("NFKC", name).strip())
+    return re.sub(r"[\s_()\[\]-]", "", name)
+
+
+def listed(names: Sequence[str]) -> str:
+    quoted = [f"'{name}'" for name in names]
+    return ", ".join(quoted if len(quoted) <= 12 else [*quoted[:10], "...", quoted[-1]])
