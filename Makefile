@@ -1,0 +1,63 @@
+# Each target first makes a virtual environment in $(VENV), from $(PYTHON), if there is none.
+PYTHON ?= python3
+VENV ?= .venv
+WORKERS ?= 2
+
+BIN := $(abspath $(VENV))/bin
+INSTALL := "$(BIN)/python" -m pip install --disable-pip-version-check --quiet --no-compile -c constraints.txt
+PYTEST := "$(BIN)/python" -m pytest -n $(WORKERS) --dist loadfile
+PACKAGES := cli export runtime train
+DEMO := artifacts/poisson
+
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test test-all lint format install install-dev clean
+
+## Export the Poisson PINN for CPU, CUDA and HIP, train it without JAX, print its error and plot it.
+demo: install
+	"$(BIN)/pinnion" export examples/poisson.py:program -o $(DEMO) --target cpu --target cuda --target hip --overwrite
+	"$(BIN)/pinnion" train $(DEMO) --seconds 15
+	"$(BIN)/python" examples/poisson_error.py $(DEMO)
+	"$(BIN)/pinnion" plot $(DEMO) -o $(DEMO).png
+
+## The tests, less the slow ones. ARGS goes to pytest: make test ARGS="-k tables".
+test: install-dev
+	$(PYTEST) -m "not slow" $(ARGS)
+
+## Every test.
+test-all: install-dev
+	$(PYTEST) $(ARGS)
+
+## Style and types. mypy does not know setuptools' package-dir, so it reads the source through links.
+lint: install-dev
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	mkdir -p .mypy_cache/source/pinnion
+	ln -sf $(PACKAGES:%=../../../%) .mypy_cache/source/pinnion
+	cd .mypy_cache/source && "$(BIN)/mypy" --config-file ../../pyproject.toml --cache-dir .. $(PACKAGES:%=-p pinnion.%)
+
+format: install-dev
+	"$(BIN)/ruff" check --fix-only .
+	"$(BIN)/ruff" format .
+
+install: $(VENV)/.installed
+install-dev: $(VENV)/.installed-dev
+
+$(VENV)/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.exit(None if (3, 11) <= sys.version_info < (3, 14) else \
+		"pinnion needs Python 3.11 to 3.13. Name one, as in: make PYTHON=python3.12")'
+	$(PYTHON) -m venv "$(VENV)" || { rm -f "$@"; exit 1; }
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
+	@echo "Installing pinnion, JAX and IREE into $(VENV) (about a minute)"
+	$(INSTALL) -e .
+	@touch "$@"
+
+$(VENV)/.installed-dev: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
+	@echo "Installing pinnion and its test tools into $(VENV) (about a minute)"
+	$(INSTALL) -e ".[dev,mpi,numba]"
+	@touch "$@" "$(VENV)/.installed"
+
+## Remove what the tools made. Artifacts and the virtual environment stay.
+clean:
+	rm -rf build dist *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache
