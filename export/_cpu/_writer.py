@@ -1,0 +1,205 @@
+"""Writes expressions as MLIR vector operations, each once where it is in scope."""
+
+from __future__ import annotations
+
+import itertools
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ._expressions import Affine, Apply, Argument, Counter, Load, Node, Store, ordered
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where expressions are evaluated: at these counters, in `lanes` neighbouring values of the counter `along`."""
+
+    counters: Mapping[str, Affine]
+    along: str = ""
+    lanes: int = 1
+    given: Mapping[Node, str | Node] = field(default_factory=dict)  # the vector that holds a node, or its stand-in
+    picked: tuple[int, int] | None = None  # for one lane of a wider position: which, and of how many
+
+    def at(self, counters: Mapping[str, Affine]) -> Position:
+        return replace(self, counters={**self.counters, **counters})
+
+    def giving(self, given: Mapping[Any, str | Node]) -> Position:
+        return replace(self, given={**self.given, **given})
+
+    def lane(self, lane: int) -> Position:
+        return replace(
+            self.at({self.along: self.counters[self.along] + lane}),
+            along="",
+            lanes=1,
+            picked=self.picked or (lane, self.lanes),
+        )
+
+    def vector(self, type: str) -> str:
+        return f"vector<{self.lanes}x{type}>"
+
+
+class Writer:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._names = (f"%v{number}" for number in itertools.count())
+        self._known: ChainMap[Any, Any] = ChainMap()
+
+    def emit(self, text: str) -> str:
+        """The name of an operation's result. Within one `scope`, memory that is read must not have changed."""
+        if text not in self._known:
+            self._known[text] = name = next(self._names)
+            self.lines.append(f"{name} = {text}")
+        return self._known[text]
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        self._known = self._known.new_child()
+        yield
+        self._known = self._known.parents
+
+    def loop(self, start: Affine | int, stop: Affine | int, step: int = 1) -> Iterator[Affine]:
+        """Yields the counter once, for the loop's body to be written."""
+        start, stop = Affine() + start, Affine() + stop
+        span = stop - start
+        if span.terms or span.constant > step:
+            counter = next(self._names)
+            self.lines.append(f"scf.for {counter} = {self._range(start, stop, step)} {{")
+            with self.scope():
+                yield Affine.of(counter)
+            self.lines.append("}")
+        elif span.constant > 0:
+            with self.scope():
+                yield start
+
+    def loops(self, sizes: Mapping[str, int]) -> Iterator[dict[str, Affine]]:
+        if not sizes:
+            yield {}
+            return
+        (name, size), *inner = sizes.items()
+        for counter in self.loop(0, size):
+            for counters in self.loops(dict(inner)):
+                yield {name: counter, **counters}
+
+    def blocks(self, size: int, step: int) -> Iterator[tuple[Affine, int]]:
+        """The start and length of the whole blocks of a range, and then of what is left."""
+        whole = size - size % step
+        yield from ((start, step) for start in self.loop(0, whole, step))
+        yield from ((start, size - whole) for start in self.loop(whole, size, step))
+
+    def fold(self, start: Affine, stop: Affine, values: list[str], types: Sequence[str]) -> Iterator[Affine]:
+        """A loop that carries `values`: its body replaces them, and afterwards they are its results."""
+        counter, results = next(self._names), [next(self._names) for _ in values]
+        carried = [next(self._names) for _ in values]
+        pairs = ", ".join(f"{inside} = {before}" for inside, before in zip(carried, values, strict=True))
+        header = f"scf.for {counter} = {self._range(start, stop, 1)} iter_args({pairs}) -> ({', '.join(types)})"
+        self.lines.append(f"{', '.join(results)} = {header} {{")
+        values[:] = carried
+        with self.scope():
+            yield Affine.of(counter)
+        self.lines += [f"scf.yield {', '.join(values)} : {', '.join(types)}", "}"]
+        values[:] = results
+
+    def _range(self, start: Affine, stop: Affine, step: int) -> str:
+        return f"{self.index(start)} to {self.index(stop)} step {self.index(Affine(step))}"
+
+    def integer(self, operation: str, left: Affine, right: Affine | int) -> Affine:
+        """An `arith` operation that is not affine, such as a minimum."""
+        return Affine.of(self.emit(f"arith.{operation} {self.index(left)}, {self.index(Affine() + right)} : index"))
+
+    def index(self, affine: Affine) -> str:
+        """A value for `affine`, whose variables are the names of values."""
+        parts = [
+            name if factor == 1 else self.emit(f"arith.muli {name}, {self.index(Affine(factor))} : index")
+            for name, factor in affine.terms
+        ]
+        if affine.constant or not parts:
+            parts.append(self.emit(f"arith.constant {affine.constant} : index"))
+        total = str(parts[0])
+        for part in parts[1:]:
+            total = self.emit(f"arith.addi {total}, {part} : index")
+        return total
+
+    def resolve(self, affine: Affine, at: Position) -> Affine:
+        """`affine` in terms of the names of values, in the first lane."""
+        total = Affine(affine.constant)
+        for variable, factor in affine.terms:
+            if isinstance(variable, Node):
+                total += Affine.of(self.value(variable, at)) * factor
+            else:  # a counter that the position lacks was merged into another
+                total += (Affine.of(variable) if variable[0] == "%" else at.counters.get(variable, Affine())) * factor
+        return total
+
+    def prepare(self, nodes: Iterable[Node], at: Position) -> None:
+        """Writes what `nodes` depend on, operands first, so that a long chain needs no deep recursion."""
+        for node in ordered(nodes, at.given):
+            self.value(node, at)
+
+    def vector(self, node: Node, at: Position) -> str:
+        """`node` in every lane."""
+        value = self.value(node, at)
+        if self._varies(node, at):
+            return value
+        return self.emit(f"vector.broadcast {value} : {node.type} to {at.vector(node.type)}")
+
+    def value(self, node: Node, at: Position) -> str:
+        """`node` as a vector if it differs between lanes, else as a scalar."""
+        given = at.given.get(node)
+        if isinstance(given, Node):
+            return self.value(given, at)
+        if given and not self._varies(node, at):
+            lane, lanes = at.picked or (0, at.lanes)
+            return self.emit(f"vector.extract {given}[{lane}] : {node.type} from vector<{lanes}x{node.type}>")
+        if given:
+            return given
+        place = frozenset((name, at.counters.get(name)) for name in node.counters)
+        key = node, place, at.lanes if self._varies(node, at) else 0
+        if key not in self._known:
+            self._known[key] = self._value(node, at)
+        return self._known[key]
+
+    def _varies(self, node: Node, at: Position) -> bool:
+        return at.along in node.counters
+
+    def _value(self, node: Node, at: Position) -> str:
+        varies = self._varies(node, at)
+        type = at.vector(node.type) if varies else node.type
+        if isinstance(node, Argument):
+            return node.name
+        if isinstance(node, Apply):
+            operands = ", ".join((self.vector if varies else self.value)(operand, at) for operand in node.operands)
+            types = ", ".join(at.vector(operand.type) if varies else operand.type for operand in node.operands)
+            return self.emit(f'"{node.name}"({operands}) {{{node.attributes}}} : ({types}) -> {type}')
+        assert isinstance(node, Counter | Load)
+        stride = node.affines[0].stride(at.along)
+        if varies and (stride is None or (isinstance(node, Load) and stride != 1)):
+            lanes = ", ".join(self.value(node, at.lane(lane)) for lane in range(at.lanes))
+            return self.emit(f"vector.from_elements {lanes} : {type}")
+        first = self.index(self.resolve(node.affines[0], at))
+        if isinstance(node, Counter):
+            if not varies:
+                return first
+            steps = self.emit(f"arith.constant dense<{[lane * (stride or 0) for lane in range(at.lanes)]}> : {type}")
+            return self.emit(f"arith.addi {self.emit(f'vector.broadcast {first} : index to {type}')}, {steps} : {type}")
+        buffer = node.buffer
+        stored, place = (
+            at.vector(buffer.stored) if varies else buffer.stored,
+            f"{buffer.name}[{first}] : {buffer.memref}",
+        )
+        loaded = self.emit(f"vector.load {place}, {stored}" if varies else f"memref.load {place}")
+        return loaded if stored == type else self.emit(f"arith.trunci {loaded} : {stored} to {type}")
+
+    def store(self, store: Store, value: str, at: Position) -> None:
+        """Stores the vector `value`."""
+        buffer, address = store.buffer, self.resolve(store.address, at)
+        type, stride = at.vector(buffer.stored), store.address.stride(at.along) or 0
+        if buffer.stored != buffer.type:
+            value = self.emit(f"arith.extui {value} : {at.vector(buffer.type)} to {type}")
+        if stride == 1:
+            self.lines.append(f"vector.store {value}, {buffer.name}[{self.index(address)}] : {buffer.memref}, {type}")
+            return
+        for lane in range(at.lanes):
+            element = self.emit(f"vector.extract {value}[{lane}] : {buffer.stored} from {type}")
+            place = self.index(address + lane * stride)
+            self.lines.append(f"memref.store {element}, {buffer.name}[{place}] : {buffer.memref}")
