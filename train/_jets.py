@@ -16,6 +16,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from numpy.polynomial import Polynomial
 
 Index = tuple[int, ...]  # the order of the derivative along each coordinate
 Key = Index | str  # a channel: one derivative, or the name of a sum
@@ -23,6 +24,9 @@ Layer = tuple[jax.Array, jax.Array]  # kernel (inputs, outputs) and bias (output
 Activation = Callable[[jax.Array], jax.Array]
 Sums = Mapping[str, Mapping[Index, Any]]  # name -> derivative -> real coefficient: a scalar, or one for each point
 Channels = dict[Key, jax.Array]
+
+# Activations whose slope is (value - low) * (high - value).
+_SLOPES: dict[Activation, tuple[int, int]] = {jnp.tanh: (-1, 1), jax.nn.sigmoid: (0, 1)}
 
 
 def closure(wanted: Iterable[Index]) -> list[Index]:
@@ -62,8 +66,8 @@ def push_with_jacobian(
     wanted, sums = list(wanted), sums or {}
     keys: list[Key] = [*wanted, *sums]
     forward = functools.partial(_forward, layers, activation, channels, wanted, sums)
-    shapes = jax.eval_shape(lambda: [x @ kernel for x, (kernel, _) in zip(forward()[1], layers, strict=True)])
-    results, pull, inputs = jax.vjp(forward, [jnp.zeros_like(shape) for shape in shapes], has_aux=True)
+    shapes = jax.eval_shape(lambda: [[x @ w for x in xs] for xs, (w, _) in zip(forward()[1], layers, strict=True)])
+    results, pull, inputs = jax.vjp(forward, jax.tree.map(jnp.zeros_like, shapes), has_aux=True)
 
     def jacobian(cotangents: Channels) -> list[Layer]:
         # The first channel is the value, the only one that a bias reaches.
@@ -81,9 +85,9 @@ def _forward(
     channels: Mapping[Index, jax.Array],
     wanted: list[Index],
     sums: Sums,
-    nudges: Sequence[jax.Array] | None = None,
-) -> tuple[list[jax.Array], list[jax.Array]]:
-    """The results, and each layer's stacked inputs. `nudges` are added to the layers' stacked outputs."""
+    nudges: Sequence[Sequence[jax.Array]] | None = None,
+) -> tuple[list[jax.Array], list[list[jax.Array]]]:
+    """The results, and the channels of each layer's inputs. `nudges` are added to those of its outputs."""
     summed = [index for terms in sums.values() for index in terms]
     value = (0,) * len([*wanted, *summed][0])
     below = [lower for index in summed for lower in closure([index]) if lower != index]
@@ -99,10 +103,12 @@ def _forward(
         keys = last if depth == len(layers) - 1 else hidden
         if depth:
             now = _activate(activation, now, value, keys, sums)
-        x = jnp.stack([now[key] for key in keys])
-        inputs.append(x)
-        z = (x.reshape(-1, x.shape[-1]) @ kernel).reshape(*x.shape[:2], -1)
-        now = dict(zip(keys, z if nudges is None else z + nudges[depth], strict=True))
+        inputs.append([now[key] for key in keys])
+        z = jnp.concatenate(inputs[-1]) @ kernel
+        # The gradient of a split is one concatenation; that of slices is a padded copy for each.
+        now = dict(zip(keys, jnp.split(z, len(keys)), strict=True))
+        if nudges is not None:
+            now = {key: now[key] + nudge for key, nudge in zip(keys, nudges[depth], strict=True)}
         now[value] += bias
     now |= {name: now[name] + terms[value] * now[value] for name, terms in sums.items() if value in terms}
     return [now[key] for key in [*wanted, *sums]], inputs
@@ -110,7 +116,8 @@ def _forward(
 
 def _activate(activation: Activation, z: Channels, value: Index, keys: Sequence[Key], sums: Sums) -> Channels:
     """The channels `keys` of `activation(z)`."""
-    along = _directional(activation, z[value])
+    indices = [index for key in keys for index in (sums[key] if isinstance(key, str) else [key])]
+    along = _directional(activation, z[value], max(1, *map(sum, indices)))
 
     def nonlinear(index: Index) -> list[jax.Array]:
         parts = _partitions(index).items()
@@ -126,8 +133,8 @@ def _activate(activation: Activation, z: Channels, value: Index, keys: Sequence[
     return {key: channel(key) for key in keys}
 
 
-def _directional(activation: Activation, z: jax.Array) -> Callable[[Sequence[jax.Array]], jax.Array]:
-    """The derivative of `activation` at `z` along each of some directions in turn."""
+def _directional(activation: Activation, z: jax.Array, order: int) -> Callable[[Sequence[jax.Array]], jax.Array]:
+    """The derivative of `activation` at `z` along each of at most `order` directions in turn."""
 
     def nested(directions: Sequence[jax.Array], z: jax.Array) -> jax.Array:
         if not directions:
@@ -136,8 +143,33 @@ def _directional(activation: Activation, z: jax.Array) -> Callable[[Sequence[jax
 
     if jnp.iscomplexobj(z):  # it need not be holomorphic, and then its derivative is not one number
         return lambda directions: nested(directions, z)
-    derivative = functools.cache(lambda order: nested([jnp.ones_like(z)] * order, z))
-    return lambda directions: functools.reduce(operator.mul, directions, derivative(len(directions)))
+    derivatives = _derivatives(activation, order, z)
+    return lambda directions: functools.reduce(operator.mul, directions, derivatives[len(directions)])
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _derivatives(activation: Activation, order: int, z: jax.Array) -> list[jax.Array]:
+    """A real activation's value and its derivatives up to `order`."""
+    if activation in _SLOPES:
+        low, high = _SLOPES[activation]
+        value = activation(z)
+        slope, factor = (value - low) * (high - value), Polynomial([1])
+        found = [value, slope]
+        for _ in range(order - 1):  # each further one is the slope times a polynomial in the value
+            factor = (factor * -Polynomial.fromroots([low, high])).deriv()
+            found.append(slope * functools.reduce(lambda total, c: total * value + c, factor.coef[::-1].tolist()))
+        return found
+    if order == 0:
+        return [activation(z)]
+    lower, higher = jax.jvp(functools.partial(_derivatives.fun, activation, order - 1), (z,), (jnp.ones_like(z),))
+    return [*lower, higher[-1]]
+
+
+@_derivatives.defjvp
+def _next_derivatives(activation: Activation, order: int, primals: Any, tangents: Any) -> Any:
+    """One more derivative is all that a gradient needs, where JAX would go back through every operation."""
+    found = _derivatives(activation, order + 1, *primals)
+    return found[:-1], [derivative * tangents[0] for derivative in found[1:]]
 
 
 @functools.cache
