@@ -1,16 +1,33 @@
-"""The one stage between JAX and IREE: it rewrites what IREE gets wrong, and refuses what it cannot compile."""
+"""The one stage between JAX and IREE: it rewrites what IREE gets wrong, and refuses what it cannot compile.
+
+`_interpreter` traces the program again, with the rules of `_complex`, `_indexing`, `_linalg` and the rest in place of
+JAX's primitives. `_module` then mends the StableHLO, and puts in the elementary functions of `_maths`.
+"""
 
 from __future__ import annotations
 
-import jax
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from functools import partial
 
+import jax
+from jax.extend.core import ClosedJaxpr
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from ._interpreter import evaluate, is_wide
 from ._module import finish
+from ._refusals import Refusal
 
 
 def lower(jaxpr: ClosedJaxpr) -> str:
-    """A StableHLO module, with source locations, whose `main` has the jaxpr's arguments and results."""
+    """A StableHLO module, with source locations, whose `main` has the jaxpr's arguments and results.
+
+    It is the same for every target, and has no complex number, CHLO operation or custom call.
+    """
+    live = ClosedJaxpr(dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.out_avals), instantiate=True)[0], jaxpr.consts)
     arguments = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in jaxpr.in_avals]
-    with jax.enable_x64(True):
-        traced = jax.jit(jaxpr_as_fun(jaxpr), keep_unused=True).trace(*arguments)
-        return finish(traced.lower(lowering_platforms=("cpu",)).compiler_ir())
+    try:
+        with jax.enable_x64(is_wide(live.jaxpr)):  # else JAX counts loops in 64 bits, which Vulkan may lack
+            traced = jax.jit(partial(evaluate, live), keep_unused=True).trace(*arguments)
+            # For a platform that it has never heard of, JAX uses no LAPACK and no kernel of a vendor's.
+            return finish(traced.lower(lowering_platforms=("iree",)).compiler_ir())
+    except Refusal as refusal:
+        raise refusal.error() from None

@@ -1,0 +1,206 @@
+"""Evaluates a jaxpr, under a trace, with our rules in place of JAX's primitives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+
+from . import _complex, _conversions, _indexing, _linalg, _loops, _pooling, _sorting
+from ._refusals import REFUSED, Refusal
+
+# A rule takes a primitive's real operands and its parameters. What it emits is final.
+_RULES: dict[str, Callable[..., Any]] = {
+    **_conversions.RULES,
+    **_indexing.RULES,
+    **_linalg.RULES,
+    **_pooling.RULES,
+    **_sorting.RULES,
+}
+
+# Primitives that matter only to differentiation or batching, and the parameter that holds what they compute.
+_WRAPPERS = {
+    "closed_call": "call_jaxpr",
+    "composite": "jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+    "remat2": "jaxpr",
+}
+
+
+class _Pair(NamedTuple):
+    """A complex array. IREE's own complex types fail in too many operations and on too many targets."""
+
+    real: Any
+    imag: Any
+
+
+def evaluate(closed: ClosedJaxpr | Jaxpr, *arguments: Any) -> list[Any]:
+    jaxpr, constants = (closed.jaxpr, closed.consts) if isinstance(closed, ClosedJaxpr) else (closed, [])
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(_constant, constants), *arguments], strict=True))
+
+    def read(atom: Any) -> Any:
+        return _constant(np.asarray(atom.val, atom.aval.dtype)) if isinstance(atom, Literal) else values[atom]
+
+    for eqn in jaxpr.eqns:
+        traceback = eqn.source_info.traceback
+        try:
+            with source_info_util.user_context(traceback, name_stack=eqn.source_info.name_stack), eqn.ctx.manager:
+                results = _apply(eqn, [read(atom) for atom in eqn.invars])
+        except Refusal as refusal:
+            refusal.lines += [(frame.file_name, frame.line_num) for frame in (traceback.frames if traceback else [])]
+            raise
+        values.update(zip(eqn.outvars, results if eqn.primitive.multiple_results else [results], strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def is_wide(jaxpr: Jaxpr) -> bool:
+    """Whether any value is of a type that JAX has only under `enable_x64`."""
+    dtypes = {atom.aval.dtype for atom in [*jaxpr.invars, *jaxpr.outvars]}
+    dtypes.update(dtype for eqn in _equations(jaxpr) for dtype in _dtypes(eqn))
+    return any(str(dtype) in ("float64", "int64", "uint64", "complex128") for dtype in dtypes)
+
+
+def _apply(eqn: JaxprEqn, operands: list[Any]) -> Any:
+    name, params = eqn.primitive.name, eqn.params
+    if name in REFUSED:
+        raise Refusal(*REFUSED[name])
+    if name in _WRAPPERS:
+        return evaluate(params[_WRAPPERS[name]], *operands)
+    if name in _CONTROL and any(map(_needs_rule, [eqn, *_inner(eqn)])):
+        return _CONTROL[name](*operands, **params)
+    if _is_complex(eqn):
+        return _apply_complex(eqn, operands)
+    return _apply_real(eqn, operands, params)
+
+
+def _apply_real(eqn: JaxprEqn, operands: list[Any], params: dict[str, Any]) -> Any:
+    if rule := _RULES.get(eqn.primitive.name):
+        return rule(*operands, **params)
+    return eqn.primitive.bind(*operands, **params)
+
+
+def _apply_complex(eqn: JaxprEqn, operands: list[Any]) -> Any:
+    name, params = eqn.primitive.name, eqn.params
+    if name in _Pair._fields:
+        return getattr(operands[0], name)
+    if name == "complex":
+        return _Pair(*jnp.broadcast_arrays(*operands))
+    if name in _complex.LINEAR and params.get("update_jaxpr" if name == "scatter" else "") is None:
+        parts = [
+            _apply_real(eqn, [x[n] if isinstance(x, _Pair) else x for x in operands], _complex.part(params, n))
+            for n in range(2)
+        ]
+        if not eqn.primitive.multiple_results:
+            return _Pair(*parts)
+        return [_Pair(a, b) if _complex_type(v.aval.dtype) else a for v, a, b in zip(eqn.outvars, *parts, strict=True)]
+    if name not in _complex.RULES:
+        raise Refusal(f"{name} of complex numbers", "Write it in terms of their real and imaginary parts")
+    shapes = tuple(jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in eqn.invars)
+    results = evaluate(_expansion(name, shapes, tuple(params.items())), *operands)
+    return results if eqn.primitive.multiple_results else results[0]
+
+
+@lru_cache(maxsize=1024)
+def _expansion(name: str, shapes: tuple[Any, ...], params: tuple[tuple[str, Any], ...]) -> ClosedJaxpr:
+    return jax.make_jaxpr(partial(_complex.RULES[name], **dict(params)))(*shapes)
+
+
+def _jit(*operands: Any, jaxpr: ClosedJaxpr, **_: Any) -> list[Any]:
+    return _jitted(jaxpr)(*operands)
+
+
+@lru_cache(maxsize=256)
+def _jitted(jaxpr: ClosedJaxpr) -> Callable[..., list[Any]]:
+    return jax.jit(partial(evaluate, jaxpr))
+
+
+def _cond(index: Any, *operands: Any, branches: tuple[ClosedJaxpr, ...], **params: Any) -> list[Any]:
+    if platforms := params.get("branches_platforms"):  # lax.platform_dependent: JAX's answer is the CPU's
+        return evaluate(next(b for b, p in zip(branches, platforms, strict=True) if not p or "cpu" in p), *operands)
+    return lax.switch(index, [partial(evaluate, branch) for branch in branches], *operands)
+
+
+def _while(*operands: Any, cond_jaxpr: Any, body_jaxpr: Any, cond_nconsts: int, body_nconsts: int) -> list[Any]:
+    start = cond_nconsts + body_nconsts
+
+    def test(carry: list[Any]) -> Any:
+        return evaluate(cond_jaxpr, *operands[:cond_nconsts], *carry)[0]
+
+    def body(carry: list[Any]) -> list[Any]:
+        return evaluate(body_jaxpr, *operands[cond_nconsts:start], *carry)
+
+    return _loops.while_loop(test, body, list(operands[start:]), batched=bool(cond_jaxpr.out_avals[0].shape))
+
+
+def _scan(*operands: Any, jaxpr: Any, num_consts: int, num_carry: int, length: int, **params: Any) -> list[Any]:
+    start = num_consts + num_carry
+
+    def body(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = evaluate(jaxpr, *operands[:num_consts], *carry, *xs)
+        return results[:num_carry], results[num_carry:]
+
+    carry, xs = list(operands[num_consts:start]), list(operands[start:])
+    if _loops.stacks_much(jaxpr.out_avals[num_carry:], length):
+        carry, ys = _loops.scan_in_place(body, carry, xs, length, params["reverse"])
+    else:
+        carry, ys = lax.scan(body, carry, xs, length, params["reverse"], params["unroll"] or True)
+    return [*carry, *ys]
+
+
+def _linear_solve(*operands: Any, const_lengths: Any, jaxprs: Any) -> list[Any]:
+    start = const_lengths.matvec + const_lengths.vecmat
+    return evaluate(jaxprs.solve, *operands[start : start + const_lengths.solve], *operands[sum(const_lengths) :])
+
+
+_CONTROL: dict[str, Callable[..., list[Any]]] = {
+    "cond": _cond,
+    "custom_linear_solve": _linear_solve,
+    "jit": _jit,
+    "scan": _scan,
+    "while": _while,
+}
+
+
+def _needs_rule(eqn: JaxprEqn) -> bool:
+    name = eqn.primitive.name
+    if name == "convert_element_type":
+        return _is_complex(eqn) or _conversions.needs_rule(*_dtypes(eqn))
+    return name in _RULES or name in REFUSED or name in ("scan", "cond", "custom_linear_solve") or _is_complex(eqn)
+
+
+def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    for eqn in jaxpr.eqns:
+        yield eqn
+        yield from _inner(eqn)
+
+
+def _inner(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    for jaxpr in jaxprs_in_params(eqn.params):
+        yield from _equations(jaxpr)
+
+
+def _dtypes(eqn: JaxprEqn) -> list[Any]:
+    return [atom.aval.dtype for atom in [*eqn.invars, *eqn.outvars] if hasattr(atom.aval, "dtype")]
+
+
+def _is_complex(eqn: JaxprEqn) -> bool:
+    return any(map(_complex_type, _dtypes(eqn)))
+
+
+def _complex_type(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind == "c"
+
+
+def _constant(value: Any) -> Any:
+    if _complex_type(getattr(value, "dtype", None)):
+        return _Pair(np.asarray(value).real.copy(), np.asarray(value).imag.copy())
+    return value

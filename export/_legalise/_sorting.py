@@ -1,0 +1,65 @@
+"""Sorting. IREE's own is a bubble sort, which runs on one thread of a GPU and overwrites its argument."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ._indexing import take
+
+
+def _ordered(x: Array) -> Array:
+    """Signed integers in the order of x, where -0 is below 0, and NaNs are at the ends, by their sign."""
+    if x.dtype == bool:
+        return x.astype(np.int32)
+    signed = np.iinfo(f"int{8 * x.dtype.itemsize}")
+    bits = lax.bitcast_convert_type(x, signed.dtype)
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return jnp.where(bits < 0, bits ^ signed.max, bits)
+    return bits ^ signed.min if x.dtype.kind == "u" else bits
+
+
+def _permutation(keys: Sequence[Array], axis: int) -> Array:
+    """A stable argsort, by Batcher's bitonic network. In this form every pair ascends, so any length will do."""
+    shape, size = keys[0].shape, keys[0].shape[axis]
+    masks = [mask for n in range((size - 1).bit_length()) for mask in [(2 << n) - 1, *(1 << m for m in range(n)[::-1])]]
+
+    def exchange(mine: list[Array], mask: Array) -> tuple[list[Array], None]:
+        place = lax.iota(np.int32, size)
+        partner = jnp.where(place ^ mask < size, place ^ mask, place)
+        theirs = [take(key, partner, axis) for key in mine]
+        before = theirs[-1] < mine[-1]
+        for a, b in zip(theirs[-2::-1], mine[-2::-1], strict=True):
+            before = (a < b) | (a == b) & before
+        swap = before == lax.broadcast_in_dim(place < partner, shape, [axis])
+        return [lax.select(swap, a, b) for a, b in zip(theirs, mine, strict=True)], None
+
+    start = [*keys, lax.broadcasted_iota(np.int32, shape, axis)]
+    return lax.scan(exchange, start, np.array(masks, np.int32))[0][-1] if size > 1 else start[-1]
+
+
+def _permuted(x: Array, order: Array, axis: int) -> Array:
+    return jnp.take_along_axis(x, order, axis, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _sort(*operands: Array, dimension: int, num_keys: int, is_stable: bool) -> list[Array]:
+    keys = []
+    for key in map(jnp.asarray, operands[:num_keys]):
+        ordered = _ordered(key)
+        if jnp.issubdtype(key.dtype, jnp.floating):  # JAX's sort takes -0 as 0, and puts every NaN last
+            ordered = jnp.where(key == 0, 0, jnp.where(key == key, ordered, np.iinfo(ordered.dtype).max))
+        keys.append(ordered)
+    order = _permutation(keys, dimension)
+    return [_permuted(x, order, dimension) for x in operands]
+
+
+def _top_k(x: Array, *, k: int, axis: int, **_: Any) -> list[Array]:
+    order = lax.slice_in_dim(_permutation([~_ordered(jnp.asarray(x))], axis), 0, k, axis=axis)
+    return [_permuted(x, order, axis), order]
+
+
+RULES: dict[str, Callable[..., Any]] = {"sort": _sort, "top_k": _top_k}
