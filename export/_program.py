@@ -14,15 +14,23 @@ from pinnion.runtime._format import Array, Family, Kind
 Arrays = Mapping[str, jax.Array]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Call:
     """What a stage's function is given. Only what it uses becomes an argument of the compiled function."""
 
     state: Arrays  # with the changes of earlier stages
-    values: Arrays  # the entry point's inputs, and the values that earlier stages gave
+    inputs: Arrays  # the entry point's
+    values: Arrays  # those that earlier stages gave
     work: jax.Array  # two int32; see `Kind`
-    family: Family  # a GPU wants far larger tiles. The results must not depend on it beyond rounding
     tile: int  # in a "sum" stage over rows: how many rows to work on at a time
+    _family: Family
+    asked_family: bool = False  # a stage that never asks is traced once for all devices
+
+    @property
+    def family(self) -> Family:
+        """A GPU wants far larger tiles. The results must not depend on this beyond rounding."""
+        self.asked_family = True
+        return self._family
 
 
 @dataclass(frozen=True)
@@ -74,3 +82,16 @@ class Program:
     entries: Mapping[str, Entry]
     identity: str = ""
     metadata: Mapping[str, Any] = field(default_factory=dict)  # JSON, copied to the manifest
+
+    def __repr__(self) -> str:
+        return f"<Program with the entry points {', '.join(self.entries)}>"
+
+    @property
+    def x64(self) -> bool:
+        """Whether it is traced with 64-bit types. A float32 program is not, so that none creep in."""
+        inputs = [array for entry in self.entries.values() for array in entry.inputs.values()]
+        return any(is_wide(array.dtype) for array in (*inputs, *self.state.values()))
+
+
+def is_wide(dtype: Any) -> bool:
+    return np.dtype(dtype).name in ("float64", "complex128", "int64", "uint64")

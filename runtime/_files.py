@@ -1,7 +1,8 @@
-"""Writing files so that they appear whole or not at all."""
+"""Where pinnion keeps its own files, and how it writes a file so that it appears whole or not at all."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import secrets
 from pathlib import Path
@@ -25,3 +26,17 @@ def write_atomically(path: Path, data: bytes) -> None:
     finally:
         if os.path.lexists(partial):
             partial.unlink()
+
+
+def cache_folder() -> Path:
+    """The folder for compiled modules, compiler logs and records of checked devices. It is safe to delete."""
+    if chosen := os.environ.get("PINNION_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "pinnion"
+
+
+def remember(path: Path, data: bytes) -> None:
+    """Write a file of the cache. A cache that cannot be written only costs time, so that is no error."""
+    with contextlib.suppress(OSError, PinnionError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, data)

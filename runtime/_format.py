@@ -4,7 +4,8 @@ An entry point is a short list of stages. Each stage is a compiled function (one
 writes *slots*:
 
     state/NAME   the program's state. What an entry point writes here is kept only if the whole entry point succeeds.
-    value/NAME   the entry point's inputs, its outputs, and whatever one stage hands to a later one.
+    input/NAME   the entry point's inputs.
+    value/NAME   its outputs, and whatever one stage hands to a later one.
     work         two int32 from the host, which say what share of the work this call is (see `Kind`).
 
 Compiled functions, check vectors and checkpoints hold no complex numbers and no booleans: see `Array.stored`.
@@ -29,8 +30,10 @@ STEP = "training/step"  # state, int32: the steps taken so far
 HISTORY = "training/history"  # state: see `_history.py`
 REPORT = "report"  # the value that a training entry point ends with: its `reports`, then how many good steps it took
 
-DTYPES = ("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
-DTYPES += ("float16", "float32", "float64", "complex64", "complex128")  # type: ignore[assignment]
+DTYPES = (
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("float16", "float32", "float64", "complex64", "complex128"),
+)
 
 Family = Literal["cpu", "gpu"]
 
@@ -88,7 +91,10 @@ def from_stored(array: np.ndarray, dtype: str) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Function:
-    """One StableHLO function, `stablehlo/NAME.mlirbc`, whose arguments and results are these slots in order."""
+    """One StableHLO function, whose arguments and results are these slots in order.
+
+    In an IREE module, a function of a "map" stage also takes a buffer for each result, and writes the result there.
+    """
 
     name: str
     inputs: tuple[str, ...]
@@ -96,6 +102,10 @@ class Function:
     families: tuple[Family, ...]  # the kinds of device that it is compiled for
     rows: int = 0  # the leading axis of its `rows` values
     tile: int = 0  # how many of those rows it works on at a time
+
+    @property
+    def file(self) -> str:
+        return f"stablehlo/{self.name}.mlirbc"
 
 
 @dataclass(frozen=True)
@@ -133,10 +143,19 @@ class Entry:
     inputs: dict[str, Array]
     outputs: dict[str, Array]
     stages: tuple[Stage, ...]
-    values: dict[str, Array]  # every `value/` slot: inputs, outputs and those between stages
+    values: dict[str, Array]  # every `value/` slot: the outputs, and those between stages
     returns: Literal["array", "dict", "tuple", "report"]  # "report" marks a training step
     reports: tuple[str, ...] = ()  # the names of the losses and metrics in `REPORT`
     loops: tuple[Loop, ...] = ()
+
+
+@dataclass(frozen=True)
+class Check:
+    """A function's check vector, as names of arrays in `CHECKS`. Rows are repeated to fill the function's tile."""
+
+    inputs: tuple[str, ...]
+    answers: tuple[str, ...]  # JAX's
+    tolerances: tuple[float, ...]  # the largest absolute error allowed in each answer
 
 
 @dataclass(frozen=True)
@@ -159,9 +178,10 @@ class Manifest:
     name: str
     state: dict[str, Array]
     entries: dict[str, Entry]
-    tolerances: dict[str, float]  # the largest absolute error allowed, for each answer in `CHECKS`
+    checks: dict[str, Check] = field(default_factory=dict)  # by function
     targets: tuple[Target, ...] = ()
     checksums: dict[str, str] = field(default_factory=dict)  # SHA-256 of each file but `MANIFEST` and `STATE`
+    exported_state: str = ""  # SHA-256 of `STATE` as it was exported, to tell whether it has been changed since
     versions: dict[str, str] = field(default_factory=dict)
     identity: str = ""  # tells apart programs whose state has the same shapes, such as PINNs of two equations
     metadata: dict[str, Any] = field(default_factory=dict)
@@ -177,7 +197,14 @@ class Manifest:
                         found.setdefault(function.name, (entry, function))
         return list(found.values())
 
+    def mapped(self) -> dict[str, Function]:
+        """The functions of the "map" stages, by name."""
+        stages = [stage for entry in self.entries.values() for stage in entry.stages if stage.kind == "map"]
+        return {function.name: function for stage in stages for function in stage.functions}
+
     def slot(self, entry: Entry, slot: str) -> Array:
         """The shape and dtype of a slot of `entry`."""
         space, _, name = slot.partition("/")
-        return Array((2,), "int32") if slot == WORK else (self.state if space == "state" else entry.values)[name]
+        if slot == WORK:
+            return Array((2,), "int32")
+        return {"state": self.state, "input": entry.inputs, "value": entry.values}[space][name]

@@ -1,0 +1,61 @@
+"""IREE's compiler, in a subprocess so that its crashes are not ours, and cached by content."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import re
+import signal
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from iree.compiler.tools.binaries import find_tool
+
+from pinnion.runtime import PinnionError
+from pinnion.runtime._files import cache_folder, remember
+
+FLAGS = ("--iree-input-type=stablehlo", "--iree-input-demote-f64-to-f32=false")
+
+
+class CompileError(PinnionError):
+    """The compiler refused a module, or crashed."""
+
+    def __init__(self, cause: str, log: Path) -> None:
+        super().__init__(f"IREE {cause}. Its full log is in {log}.")
+        self.cause, self.log = cause, log
+
+
+def run(text: str, flags: Sequence[str]) -> bytes:
+    """Compile a module with `FLAGS` and `flags`, which must name the CPU: the cache may be shared between machines."""
+    key = hashlib.sha256("\0".join([version(), *FLAGS, *flags, text]).encode()).hexdigest()
+    cached = cache_folder() / "modules" / key
+    with contextlib.suppress(OSError):
+        data = cached.read_bytes()
+        if data[:32] == hashlib.sha256(data[32:]).digest():
+            return data[32:]
+    output = invoke(text, flags, log=key[:16])
+    remember(cached, hashlib.sha256(output).digest() + output)
+    return output
+
+
+def invoke(text: str, flags: Sequence[str], *, log: str = "last") -> bytes:
+    """`run` with no cache."""
+    command = [find_tool("iree-compile"), "-", *FLAGS, *flags]
+    done = subprocess.run(command, input=text.encode(), capture_output=True, check=False)
+    if done.returncode == 0:
+        return done.stdout
+    messages, path = done.stderr.decode(errors="replace"), cache_folder() / "logs" / f"{log}.log"
+    remember(path, f"{' '.join(command)}\n\n{messages}\nThe input:\n{text}".encode())
+    if error := re.search(r"(?:error|ERROR): (.*)", messages):
+        raise CompileError(f"refused it: {error[1][:200].rstrip('. ')}", path)
+    if done.returncode < 0:
+        raise CompileError(f"crashed ({signal.Signals(-done.returncode).name})", path)
+    raise CompileError(f"failed: {messages.strip().partition(chr(10))[0][:200]}", path)
+
+
+@functools.cache
+def version() -> str:
+    return importlib.metadata.version("iree-base-compiler")

@@ -1,0 +1,52 @@
+"""Declaring a program's inputs."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pinnion.runtime import PinnionError
+from pinnion.runtime._format import DTYPES, Array
+
+_KEYWORDS = ("out", "comm")  # of the runtime's calls, which also take inputs by name
+
+
+def rows(*shape: int, dtype: Any = "float32") -> Array:
+    """An input with any number of independent rows, chosen at each call. `shape` is that of one row."""
+    return _declare(shape, dtype, True)
+
+
+def fixed(*shape: int, dtype: Any = "float32") -> Array:
+    """An input of exactly this shape, such as a time step or a batch of images."""
+    return _declare(shape, dtype, False)
+
+
+def declared(inputs: Mapping[str, Array], what: str = "inputs") -> dict[str, Array]:
+    """The user's `inputs`, checked."""
+    if not isinstance(inputs, Mapping) or not all(isinstance(array, Array) for array in inputs.values()):
+        raise PinnionError(f"{what} must be a dict such as {{'x': export.rows(3)}}, not {inputs!r}.")
+    for name in inputs:
+        check_name(name, "input")
+        if name in _KEYWORDS:
+            raise PinnionError(f"An input cannot be named '{name}', which is a keyword of the runtime's calls. Rename it.")
+    return dict(inputs)
+
+
+def check_name(name: object, what: str) -> None:
+    if not isinstance(name, str) or not name or "/" in name or not name.isprintable():
+        raise PinnionError(f"{name!r} cannot name an {what}. Use printable text with no '/'.")
+
+
+def _declare(shape: tuple[int, ...], dtype: Any, has_rows: bool) -> Array:
+    if not all(isinstance(size, numbers.Integral) and size > 0 for size in shape):
+        raise PinnionError(f"A shape is whole numbers above zero, as in rows(60, 10), not {shape!r}.")
+    try:
+        name = np.dtype(dtype).name
+    except TypeError:
+        name = None
+    if name not in DTYPES:
+        raise PinnionError(f"An input cannot have the dtype {dtype!r}. Use one of {', '.join(DTYPES)}.")
+    return Array(tuple(map(int, shape)), name, has_rows)

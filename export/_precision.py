@@ -1,0 +1,50 @@
+"""The warning for float32 inside a float64 program. JAX's own answer shares that loss, so no check vector sees it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Literal
+
+from ._jaxprs import nested
+from ._tracing import TracedProgram
+
+_SINGLE, _DOUBLE = ("float32", "complex64"), ("float64", "complex128")
+
+
+def warn_of_single_precision(traced: TracedProgram) -> None:
+    manifest = traced.manifest
+    weights = {name: array for name, array in manifest.state.items() if not name.startswith(("optimizer/", "training/"))}
+    inputs = [array for entry in manifest.entries.values() for array in entry.inputs.values()]
+    if not any(array.dtype in _DOUBLE for array in (*weights.values(), *inputs)):
+        return
+    if single := [name for name, array in weights.items() if array.dtype in _SINGLE]:
+        more = f" and {len(single) - 1} more" if len(single) > 1 else ""
+        warnings.warn(
+            f"This float64 program holds float32 weights ('{single[0]}'{more}), which are good to 7 digits. "
+            "Make the model inside `with jax.enable_x64():`, with param_dtype=jnp.float64.",
+            stacklevel=4,
+        )
+    # An optimiser's schedule may be float32 at no cost, so only the stages that run the model are searched.
+    constants = (c for name in ("predict", "gradient") if name in traced.references for c in _constants(traced.references[name].jaxpr))
+    if (rounded := next((constant for constant in constants if _is_rounded(constant)), None)) is not None:
+        warnings.warn(
+            f"This float64 program holds a float32 constant of shape {rounded.shape}, which is good to 7 digits. "
+            "Make it with NumPy in float64, or inside `with jax.enable_x64():`.",
+            stacklevel=4,
+        )
+
+
+def _constants(jaxpr: ClosedJaxpr) -> Iterator[np.ndarray]:
+    for inner, _ in nested(jaxpr):
+        literals = [atom for equation in inner.eqns for atom in equation.invars if isinstance(atom, Literal)]
+        yield from (np.asarray(atom.val, atom.aval.dtype) for atom in literals if atom.aval.dtype in _SINGLE)  # type: ignore[attr-defined]
+        yield from (np.asarray(value) for value in getattr(inner, "consts", ()) if value.dtype in _SINGLE)
+
+
+def _is_rounded(constant: np.ndarray) -> bool:
+    """Whether its last bits are in use. A number such as 0.5 or 300 is exact in float32."""
+    values = np.ascontiguousarray(constant).view(np.float32)
+    return bool((values[np.isfinite(values)].view(np.uint32) & 0xFF).any())

@@ -1,0 +1,173 @@
+"""JAX's own answers: the check vectors, and the test that a model's rows are independent.
+
+A tolerance has two parts: some rounding errors of the largest answer, and a multiple of how far JAX's own answer
+moves when its inputs move by a rounding error. So an ill-conditioned function is not refused for being so.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import jaxpr_as_fun
+
+from pinnion.runtime import PinnionError
+from pinnion.runtime._checks import largest_error, magnitude
+from pinnion.runtime._format import REPORT, WORK, Array, Check, Entry, Function, Loop, Stage, to_stored
+
+from ._tracing import SAMPLE_ROWS, TracedProgram
+
+_ROUNDINGS = {"float16": 8, "float32": 128, "float64": 4096}
+_SENSITIVITIES = 32
+_LOOP_STEPS = 2
+_QUICK = {"xla_backend_optimization_level": 0}  # each function runs a few times, so its compilation is the cost
+
+Slots = dict[str, np.ndarray]
+
+
+def sample(array: Array, rows: int, seed: int = 0, *, signed: bool = False) -> np.ndarray:
+    """Values that most models accept: reals between 0 and 1, and integers of 0 or 1. With `signed`, some rows are wider."""
+    random, shape = np.random.default_rng(seed), array.full_shape(rows)
+    if np.dtype(array.dtype).kind not in "fc":
+        return np.asarray(random.integers(0, 2, shape), array.dtype)
+    parts = random.uniform(0.05, 0.95, (2, *shape))
+    if signed and array.rows:
+        parts[:, 1::2] = random.normal(size=parts[:, 1::2].shape)
+    return np.asarray(parts[0] + 1j * parts[1] if np.dtype(array.dtype).kind == "c" else parts[0], array.dtype)
+
+
+def require_independent_rows(function: Callable[..., Sequence[Any]], arrays: Sequence[Array], what: str) -> None:
+    """Refuse `function` if the even rows of its results change when the odd rows of its inputs do, or the reverse."""
+    inputs = [sample(array, SAMPLE_ROWS, seed) for seed, array in enumerate(arrays)]
+    before = function(*inputs)
+    for kept, scale in ((0, 3), (1, 0.01)):  # both larger and smaller, for a maximum or a minimum over the rows
+        changed = [given.copy() for given in inputs]
+        for array, given in zip(arrays, changed, strict=True):
+            if array.rows:
+                others = given[1 - kept :: 2]
+                others[...] = others * scale if others.dtype.kind in "fc" else others == 0
+        for old, new in zip(before, function(*changed), strict=True):
+            old, new = to_stored(np.asarray(old)[kept::2]), to_stored(np.asarray(new)[kept::2])
+            if largest_error(new, old) > _rounding(old) / 16:
+                raise PinnionError(
+                    f"{what} mixes its rows: one row's result changed with the others, as under batch normalisation "
+                    "or a mean over axis 0. `rows` inputs run in tiles, so declare them with export.fixed(n, ...)."
+                )
+
+
+def check_vectors(traced: TracedProgram, state: Mapping[str, np.ndarray]) -> tuple[dict[str, Check], Slots]:
+    """Each function's check, and the arrays that the checks name."""
+    answers = _Answers(traced)
+    start = {f"state/{name}": to_stored(array) for name, array in state.items()}
+    with jax.enable_x64(True):
+        for entry in traced.manifest.entries.values():
+            answers.entry(entry, start)
+    return answers.checks, answers.arrays
+
+
+class _Answers:
+    def __init__(self, traced: TracedProgram) -> None:
+        self._traced = traced
+        self._compiled: dict[str, Any] = {}
+        self._random = np.random.default_rng(0)
+        self.checks: dict[str, Check] = {}
+        self.arrays: Slots = {}
+
+    def entry(self, entry: Entry, state: Slots) -> None:
+        signed = entry.stages[0].kind == "map"  # in a sum, one row outside the model's domain would hide all the others
+        slots = state | {
+            f"input/{name}": to_stored(sample(array, SAMPLE_ROWS, seed, signed=signed))
+            for seed, (name, array) in enumerate(entry.inputs.items())
+        }
+        for stage in entry.stages:
+            if stage.kind == "map":
+                self._require_independent_rows(entry, stage, slots)
+            known: dict[int, tuple[Slots, dict[str, float]]] = {}
+            for function in stage.functions:
+                slots[WORK] = self._work(stage, function)
+                if (count := int(slots[WORK][0])) not in known:
+                    known[count] = self._answer(entry, [stage], slots)
+                self._record(function, slots, *known[count])
+            slots |= known[count][0]
+        for loop in entry.loops:
+            self._loop(entry, loop, state)
+
+    def _loop(self, entry: Entry, loop: Loop, state: Slots) -> None:
+        stages, slots = [stage for stage in entry.stages if stage.name in loop.stages], {**state, WORK: np.int32([0, 1])}
+        steps = _LOOP_STEPS if self._run(entry, stages, slots)[f"value/{REPORT}"][-1] else 1
+        answers, tolerances = self._answer(entry, stages * steps, slots)
+        answers[f"value/{REPORT}"][-1] += steps - 1
+        for function in loop.functions:
+            self._record(function, {**state, WORK: np.int32([_LOOP_STEPS, 0])}, answers, tolerances)
+
+    def _work(self, stage: Stage, function: Function) -> np.ndarray:
+        if stage.kind != "sum":
+            return np.int32([0, 1])
+        reference = self._traced.references[stage.name].function
+        rows = min(function.rows - 3, reference.rows - 3, 2 * reference.tile + 3)  # several tiles, and one that is short
+        return np.int32([max(rows, 1), 0])
+
+    def _require_independent_rows(self, entry: Entry, stage: Stage, slots: Slots) -> None:
+        if stage.name == "predict":
+            names = [f"input/{name}" for name in entry.inputs]
+
+            def function(*inputs: np.ndarray) -> list[np.ndarray]:
+                return list(self._run(entry, [stage], slots | dict(zip(names, inputs, strict=True))).values())
+
+            require_independent_rows(function, [array.stored for array in entry.inputs.values()], "The model")
+
+    def _run(self, entry: Entry, stages: Sequence[Stage], slots: Slots) -> Slots:
+        results: Slots = {}
+        for stage in stages:
+            reference = self._traced.references[stage.name]
+            function, held = reference.function, slots | results
+            shapes = [self._traced.manifest.slot(entry, slot).stored.full_shape(function.rows) for slot in function.inputs]
+            arguments = [np.resize(held[slot], shape) for slot, shape in zip(function.inputs, shapes, strict=True)]
+            if stage.name not in self._compiled:
+                lowered = jax.jit(jaxpr_as_fun(reference.jaxpr)).trace(*arguments).lower()
+                self._compiled[stage.name] = lowered.compile(_QUICK)
+            results |= zip(function.outputs, map(np.array, self._compiled[stage.name](*arguments)), strict=True)
+        return results
+
+    def _answer(self, entry: Entry, stages: Sequence[Stage], slots: Slots) -> tuple[Slots, dict[str, float]]:
+        answers = self._run(entry, stages, slots)
+        tolerances = {slot: _rounding(answer) for slot, answer in answers.items()}
+        for _ in range(2):
+            moved = self._run(entry, stages, {slot: self._nudged(array) for slot, array in slots.items()})
+            for slot, answer in answers.items():
+                if answer.dtype.kind == "f":
+                    with np.errstate(all="ignore"):
+                        tolerances[slot] += _SENSITIVITIES / 2 * magnitude(np.asarray(moved[slot] - answer))
+        return answers, tolerances
+
+    def _nudged(self, array: np.ndarray) -> np.ndarray:
+        """Moved by a rounding error. Whole numbers stay, since a program may use them as counts or compare them."""
+        if array.dtype.kind != "f":
+            return array
+        towards = np.where(self._random.random(array.shape) < 0.5, np.inf, -np.inf).astype(array.dtype)
+        with np.errstate(all="ignore"):
+            return np.where(array == np.rint(array), array, np.nextafter(array, towards))
+
+    def _record(self, function: Function, slots: Slots, answers: Slots, tolerances: Mapping[str, float]) -> None:
+        if function.name not in self.checks:
+            self.checks[function.name] = Check(
+                tuple(self._keep(slots[slot]) for slot in function.inputs),
+                tuple(self._keep(answers[slot]) for slot in function.outputs),
+                tuple(tolerances[slot] for slot in function.outputs),
+            )
+
+    def _keep(self, array: np.ndarray) -> str:
+        """Store an array once, under a name made from its content."""
+        name = hashlib.sha256(f"{array.dtype}{array.shape}".encode() + array.tobytes()).hexdigest()[:16]
+        self.arrays[name] = array
+        return name
+
+
+def _rounding(answer: np.ndarray) -> float:
+    if answer.dtype.kind != "f":
+        return 0.0
+    limits = np.finfo(answer.dtype)  # below `tiny`, a device may flush to zero
+    return _ROUNDINGS[answer.dtype.name] * float(limits.eps) * magnitude(answer) + float(limits.tiny)

@@ -1,0 +1,60 @@
+"""Targets: what their names mean, and the compiler's flags for those that are IREE modules."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+from pinnion.runtime import PinnionError
+from pinnion.runtime._format import Family
+
+from . import _cpus, _tuning
+
+_BARE = {
+    "cpu": ("cpu:host", "cpu:baseline"),
+    "cuda": ("cuda:sm_80",),
+    "hip": ("hip:gfx90a", "hip:gfx942", "hip:gfx1100"),
+}
+_FORMS = r"(cpu|native):[\w.-]+|cuda:sm_\d{2,3}[af]?|hip:gfx[0-9a-f]{3,4}|vulkan|native|inline"
+_NEWEST_PTX = 80  # IREE refuses sm_90 and later; a driver compiles older PTX for a newer GPU
+
+
+def expand(targets: Iterable[str]) -> list[str]:
+    """Full names, each once."""
+    full = []
+    for target in [targets] if isinstance(targets, str) else targets:
+        target = re.sub(r"^rocm", "hip", str(target))
+        for name in _BARE.get(target, [target]):
+            if not re.fullmatch(_FORMS, name, re.ASCII):
+                raise PinnionError(
+                    f"Unknown target '{name}'. The targets are cpu, cpu:NAME, cuda, cuda:sm_XX, hip, hip:gfxXXX, "
+                    "vulkan, native, native:CPU and inline."
+                )
+            backend, _, cpu = name.partition(":")
+            full.append(f"{backend}:{_cpus.named(cpu).name}" if backend in ("cpu", "native") and cpu else name)
+    full = list(dict.fromkeys(full))
+    if len(native := [name for name in full if name.startswith("native")]) > 1:
+        raise PinnionError(f"An artifact holds one native library, not {' and '.join(native)}. Build one artifact for each.")
+    return full
+
+
+def is_module(target: str) -> bool:
+    return not target.startswith(("native", "inline"))
+
+
+def family(target: str) -> Family:
+    return "cpu" if target.startswith("cpu") else "gpu"
+
+
+def flags(target: str) -> list[list[str]]:
+    """The sets of flags to try for an IREE module, best first."""
+    backend, _, architecture = target.partition(":")
+    if backend == "cpu":
+        return [[*_cpus.named(architecture).flags, *tuned] for tuned in _tuning.cpu_flags()]
+    device = f"--iree-hal-target-device={backend}"
+    if backend == "cuda":
+        version = int(architecture.removeprefix("sm_").rstrip("af"))
+        return [[device, f"--iree-cuda-target=sm_{version if version < 90 else _NEWEST_PTX}"]]
+    if backend == "hip":
+        return [[device, f"--iree-rocm-target={architecture}"]]
+    return [[device]]

@@ -1,0 +1,155 @@
+"""From a program's Python functions to one jaxpr for each compiled function, and the manifest that describes them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from pinnion.runtime import PinnionError
+from pinnion.runtime import _format as stored
+from pinnion.runtime._format import DTYPES, WORK, Array, Family, Function, Manifest
+
+from . import _tuning
+from ._bookkeeping import looped
+from ._program import Call, Entry, Program, Stage
+from ._user_code import blamed
+
+SAMPLE_ROWS = 13  # the distinct rows of a check vector
+
+
+@dataclass(frozen=True)
+class Traced:
+    """A function whose arguments and results are in stored form."""
+
+    function: Function
+    jaxpr: ClosedJaxpr
+    values: dict[str, Array]  # those that it gives, by slot name
+
+
+@dataclass(frozen=True)
+class TracedProgram:
+    manifest: Manifest
+    functions: dict[str, Traced]
+    references: dict[str, Traced]  # by stage: what JAX runs to answer the check vectors
+
+
+def trace(program: Program, name: str, families: Collection[Family]) -> TracedProgram:
+    state = {key: Array(array.shape, array.dtype.name) for key, array in program.state.items()}
+    tracer = _Tracer(state, families)
+    with jax.enable_x64(program.x64):
+        entries = {key: tracer.entry(entry) for key, entry in program.entries.items()}
+    manifest = Manifest(name, state, entries, identity=program.identity, metadata=dict(program.metadata))
+    return TracedProgram(manifest, tracer.functions, tracer.references)
+
+
+class _Tracer:
+    def __init__(self, state: Mapping[str, Array], families: Collection[Family]) -> None:
+        self._state, self._families = state, families
+        self._stages: dict[str, tuple[Function, ...]] = {}
+        self.functions: dict[str, Traced] = {}
+        self.references: dict[str, Traced] = {}
+
+    def entry(self, entry: Entry) -> stored.Entry:
+        inputs, given, stages, loops = dict(entry.inputs), dict[str, Array](), [], []
+        with blamed(inputs):
+            for stage in entry.stages:
+                if stage.name not in self._stages:
+                    self._stages[stage.name] = self._functions(stage, inputs, given)
+                given |= self.references[stage.name].values
+                stages.append(stored.Stage(stage.name, stage.kind, self._stages[stage.name], stage.first, stage.until, stage.every))
+            for names in map(tuple, entry.loops):
+                loops.append(stored.Loop(names, self._functions(looped(entry, names), inputs, {})))
+        outputs = self.references[entry.stages[-1].name].values if entry.outputs is None else entry.outputs
+        return stored.Entry(
+            inputs,
+            {name: given[name] for name in outputs},
+            tuple(stages),
+            given,
+            entry.returns,
+            tuple(entry.reports),
+            tuple(loops),
+        )
+
+    def _functions(self, stage: Stage, inputs: Mapping[str, Array], given: Mapping[str, Array]) -> tuple[Function, ...]:
+        def variant(name: str, families: tuple[Family, ...], rows: int = 0, tile: int = 0) -> tuple[Traced, bool]:
+            return _trace(stage, Function(name, (), (), families, rows, tile), self._state, inputs, given)
+
+        if stage.kind in ("map", "sum") and any(array.rows for array in inputs.values()):
+            reference = variant(stage.name, ("cpu",), SAMPLE_ROWS, SAMPLE_ROWS)[0]
+            sizes: dict[tuple[int, int], tuple[Family, ...]] = {}
+            for family in self._families:
+                for size in _tuning.tiles(stage.kind, family, _tuning.row_cost(reference.jaxpr, SAMPLE_ROWS)):
+                    sizes[size] = (*sizes.get(size, ()), family)
+            variants = [
+                variant(f"{stage.name}_{rows}" + f"_by_{tile}" * (tile < rows), sizes[rows, tile], rows, tile)[0]
+                for rows, tile in sorted(sizes)
+            ]
+            if stage.kind == "sum":  # it can answer for any number of rows up to its own
+                reference = [traced for traced in variants if "cpu" in traced.function.families][-1]
+        else:
+            reference, by_family = variant(stage.name, tuple(self._families))
+            variants = [reference]
+            if by_family and "gpu" in self._families:
+                reference = dataclasses.replace(reference, function=dataclasses.replace(reference.function, families=("cpu",)))
+                variants = [reference, variant(f"{stage.name}_gpu", ("gpu",))[0]]
+        self.references[stage.name] = reference
+        self.functions |= {traced.function.name: traced for traced in variants}
+        return tuple(traced.function for traced in variants)
+
+
+def _trace(
+    stage: Stage, function: Function, state: Mapping[str, Array], inputs: Mapping[str, Array], given: Mapping[str, Array]
+) -> tuple[Traced, bool]:
+    """One variant of a stage, and whether it asked which kind of device it is for."""
+    spaces = {"state": state, "input": inputs, "value": given}
+    slots = {f"{space}/{name}": array for space, arrays in spaces.items() for name, array in arrays.items()}
+    slots[WORK] = Array((2,), "int32")
+    outputs: list[str] = []
+    values: dict[str, Array] = {}
+    by_family = False
+
+    def flat(*arguments: jax.Array) -> list[jax.Array]:
+        nonlocal by_family
+        held = {slot: _from_stored(a, array.dtype) for (slot, array), a in zip(slots.items(), arguments, strict=True)}
+        named = {space: {name: held[f"{space}/{name}"] for name in arrays} for space, arrays in spaces.items()}
+        call = Call(named["state"], named["input"], named["value"], held[WORK], function.tile, function.families[0])
+        new_values, changes = stage.fn(call)
+        by_family = call.asked_family
+        results = {f"value/{name}": jnp.asarray(value) for name, value in new_values.items()}
+        for name, value in zip(new_values, results.values(), strict=True):
+            if value.dtype.name not in DTYPES:
+                raise PinnionError(f"The output '{name}' holds {value.dtype}. Convert it to one of {', '.join(DTYPES)}.")
+            values[name] = Array(value.shape[stage.kind == "map" :], value.dtype.name, stage.kind == "map")
+        for name, value in changes.items():
+            if jnp.shape(value) != state[name].shape:
+                raise PinnionError(f"A step changes the shape of '{name}' from {state[name].shape}. State keeps its shape.")
+            if value is not named["state"][name]:
+                results[f"state/{name}"] = jnp.asarray(value, state[name].dtype)
+        outputs[:] = results
+        return [_to_stored(result) for result in results.values()]
+
+    shapes = [jax.ShapeDtypeStruct(array.stored.full_shape(function.rows), array.stored.dtype) for array in slots.values()]
+    closed = jax.make_jaxpr(flat)(*shapes)
+    jaxpr, used = dce_jaxpr(closed.jaxpr, [True] * len(outputs))
+    arguments = tuple(slot for slot, is_used in zip(slots, used, strict=True) if is_used)
+    function = dataclasses.replace(function, inputs=arguments, outputs=tuple(outputs))
+    return Traced(function, ClosedJaxpr(jaxpr, closed.consts), values), by_family
+
+
+def _from_stored(array: jax.Array, dtype: str) -> jax.Array:
+    if np.dtype(dtype).kind == "c":
+        return jax.lax.complex(array[..., 0], array[..., 1])
+    return array != 0 if dtype == "bool" else array
+
+
+def _to_stored(array: jax.Array) -> jax.Array:
+    if jnp.iscomplexobj(array):
+        return jnp.stack([array.real, array.imag], -1)
+    return array.astype(np.uint8) if array.dtype == bool else array

@@ -1,0 +1,61 @@
+"""The choices that make a program fast and do not change its answers: tile sizes and CPU flags."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from jax.extend.core import ClosedJaxpr
+
+from pinnion.runtime._format import Family, Kind
+
+from ._jaxprs import nested
+
+_CALL_OPERATIONS = 16e6  # enough arithmetic to hide the cost of a call from Python
+_CACHE_BYTES = 1 << 19
+_GPU_BYTES = 1 << 29
+
+
+@dataclass(frozen=True)
+class RowCost:
+    operations: float
+    widest: float  # the bytes of the largest intermediate array
+    memory: float  # the bytes of them all
+
+
+def row_cost(jaxpr: ClosedJaxpr, rows: int) -> RowCost:
+    """An estimate of what one row costs, from a jaxpr for `rows` of them."""
+    operations, sizes = 0, [rows]
+    for inner, repeats in nested(jaxpr):
+        for equation in inner.eqns:
+            for aval in (variable.aval for variable in equation.outvars):
+                shape = getattr(aval, "shape", ())
+                depth = 1
+                if equation.primitive.name == "dot_general":
+                    left = equation.invars[0].aval.shape  # type: ignore[attr-defined]
+                    depth = 2 * math.prod(left[axis] for axis in equation.params["dimension_numbers"][0][0])
+                operations += repeats * depth * math.prod(shape)
+                if any(size % rows == 0 for size in shape):
+                    sizes.append(math.prod(shape) * aval.dtype.itemsize)  # type: ignore[attr-defined]
+    return RowCost(max(operations / rows, 1), max(sizes) / rows, sum(sizes) / rows)
+
+
+def tiles(kind: Kind, family: Family, cost: RowCost) -> list[tuple[int, int]]:
+    """The (rows, tile) of each function of a stage over rows, smallest first. A CPU's first "map" tile is one row."""
+    if family == "gpu":
+        largest = _power_of_two(_GPU_BYTES / cost.memory, 16, 65536)
+        return [(rows, rows) for rows in sorted({min(64, largest), min(2048, largest), largest})]
+    if kind == "sum":
+        tile = _power_of_two(_CACHE_BYTES / 4 / cost.widest, 32, 256)
+        return [(32, 32), (32 * tile, tile)]
+    largest = _power_of_two(min(_CALL_OPERATIONS / cost.operations, _CACHE_BYTES / cost.widest), 128, 4096)
+    return [(rows, rows) for rows in sorted({1, 16, 128, largest})]
+
+
+def cpu_flags() -> list[list[str]]:
+    """Flags for CPU code, best first. A program that does not compile with one set is tried with the next."""
+    return [["--iree-opt-level=O2", "--iree-llvmcpu-stack-allocation-limit=1048576"]]
+
+
+def _power_of_two(size: float, least: int, most: int) -> int:
+    return 1 << int(math.log2(min(max(size, least), most)))

@@ -1,0 +1,50 @@
+"""Finding the user's own line behind a failure."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import os
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from pinnion.runtime import PinnionError
+from pinnion.runtime._format import Array
+
+_PACKAGE = Path(__file__).parent.parent
+_NOT_THE_USERS = tuple(
+    os.path.join(folder, "")
+    for folder in (
+        *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+        *(_PACKAGE / name for name in ("cli", "export", "runtime", "train")),
+    )
+)
+
+
+def users_line(frames: Iterable[tuple[str, int | None]]) -> str:
+    """ " at FILE:LINE (`source`)" for the first (file, line) that is not in a library, or nothing."""
+    for file, line in frames:
+        if line and not file.startswith((*_NOT_THE_USERS, "<frozen")) and "site-packages" not in file:
+            source = linecache.getline(file, line).strip()
+            return f" at {file}:{line}" + (f" (`{source}`)" if source else "")
+    return ""
+
+
+@contextlib.contextmanager
+def blamed(inputs: Mapping[str, Array]) -> Iterator[None]:
+    """Turn a failure of the user's code under tracing into a message that has their line."""
+    try:
+        yield
+    except PinnionError:
+        raise
+    except Exception as error:
+        frames = reversed(traceback.extract_tb(error.__traceback__))
+        where = users_line((frame.filename, frame.lineno) for frame in frames)
+        given = ", ".join(f"{name}: {array}" for name, array in inputs.items())
+        first_line = str(error).strip().partition("\n")[0]
+        raise PinnionError(
+            f"Tracing failed{where}: {type(error).__name__}: {first_line}\n"
+            f"The code must run under jax.jit{f' on the declared inputs ({given})' if given else ''}."
+        ) from error

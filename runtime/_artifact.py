@@ -1,0 +1,130 @@
+"""Reading an artifact's manifest, and refusing a damaged artifact before any of its code runs."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+import types
+import typing
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from ._errors import PinnionError
+from ._format import CHECKS, DTYPES, FORMAT, MANIFEST, Manifest
+
+_LARGEST_ARRAY = 1 << 38  # bytes; more than any device holds
+_LARGEST_MANIFEST = 1 << 26
+_REMEDY = "Copy the artifact again, or export it again."
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    fields = dataclasses.asdict(manifest)
+    fields = json.loads(json.dumps({"format": fields.pop("format"), **fields}))
+    (folder / MANIFEST).write_text(json.dumps({**fields, "checksum": _digest(fields)}, indent=1) + "\n")
+
+
+def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
+    """The manifest of an artifact, checked in itself. `check_files` checks the rest of the folder."""
+    path = Path(folder) / MANIFEST
+    if not path.is_file():
+        problem = f"it has no {MANIFEST}" if path.parent.is_dir() else "there is no such folder"
+        raise PinnionError(f"{folder} is not an artifact: {problem}. Give a folder that `pinnion export` made.")
+    try:
+        if path.stat().st_size > _LARGEST_MANIFEST:
+            raise ValueError("it is absurdly large")
+        fields = json.loads(path.read_bytes())
+        if not isinstance(fields, dict) or not isinstance(fields.get("format"), int) or fields["format"] < 1:
+            raise ValueError("it names no format")
+        if fields["format"] > FORMAT:
+            raise PinnionError(
+                f"{folder} has format {fields['format']}, newer than this pinnion's {FORMAT}. Upgrade pinnion."
+            )
+        checksum = fields.pop("checksum", None)
+        manifest: Manifest = _decode(Manifest, fields, "manifest")
+        _check_sense(manifest)
+        if checksum != _digest(fields):
+            raise ValueError("it has been altered: its checksum is wrong")
+    except (ValueError, RecursionError, OSError) as error:
+        raise PinnionError(f"{path} is damaged: {error}. {_REMEDY}") from None
+    return manifest
+
+
+def read_file(folder: Path, manifest: Manifest, name: str) -> bytes:
+    """The bytes of one of the artifact's files, which are those that the manifest lists."""
+    path = folder / name
+    if not path.is_file():
+        raise PinnionError(f"{path} is missing. {_REMEDY}")
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise PinnionError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
+    if hashlib.sha256(data).hexdigest() != manifest.checksums[name]:
+        raise PinnionError(f"{path} is truncated or altered: its checksum is wrong. {_REMEDY}")
+    return data
+
+
+def check_files(folder: Path, manifest: Manifest) -> None:
+    for name in manifest.checksums:
+        read_file(folder, manifest, name)
+
+
+def _digest(fields: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+
+
+def _check_sense(manifest: Manifest) -> None:
+    functions = [*manifest.functions("cpu"), *manifest.functions("gpu")]
+    files = {CHECKS, *(function.file for _, function in functions)}
+    files.update(file for target in manifest.targets for file in target.files)
+    for file in files | manifest.checksums.keys():
+        if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts or "\\" in file:
+            raise ValueError(f"'{file}' points outside the artifact's folder")
+    if unlisted := files - manifest.checksums.keys():
+        raise ValueError(f"it has no checksum for {min(unlisted)}")
+
+    arrays = list(manifest.state.items())
+    for entry in manifest.entries.values():
+        arrays += [*entry.inputs.items(), *entry.outputs.items(), *entry.values.items()]
+        if any(stage.every < 1 for stage in entry.stages):
+            raise ValueError("a stage has an absurd schedule")
+    for name, array in arrays:
+        if array.dtype not in DTYPES:
+            raise ValueError(f"'{name}' has the unknown dtype '{array.dtype}'")
+        if len(array.shape) > 30 or min(array.shape, default=0) < 0 or array.nbytes > _LARGEST_ARRAY:
+            raise ValueError(f"'{name}' declares the absurd size {array}")
+    for entry, function in functions:
+        for slot in (*function.inputs, *function.outputs):
+            try:
+                array = manifest.slot(entry, slot)
+            except KeyError:
+                raise ValueError(f"{function.name} uses the unknown slot '{slot}'") from None
+            if array.rows and not 0 < function.tile <= function.rows <= _LARGEST_ARRAY // max(array.nbytes, 64):
+                raise ValueError(f"{function.name} declares the absurd size of {function.rows} rows")
+
+
+_hints = functools.cache(typing.get_type_hints)
+
+
+def _decode(kind: Any, value: Any, where: str) -> Any:
+    """JSON as an instance of `kind`, one of the format's types."""
+    if kind is Any or type(value) is kind or (kind is float and type(value) is int):
+        return value
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is tuple and isinstance(value, list):
+        return tuple(_decode(arguments[0], item, where) for item in value)
+    if origin is dict and isinstance(value, dict):
+        return {key: _decode(arguments[1], item, f"{where}.{key}") for key, item in value.items()}
+    if origin is typing.Literal and value in arguments:
+        return value
+    if origin is types.UnionType:
+        return None if value is None else _decode(arguments[0], value, where)
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        hints = _hints(kind)
+        try:
+            return kind(**{key: _decode(hints[key], item, f"{where}.{key}") for key, item in value.items()})
+        except (KeyError, TypeError):
+            raise ValueError(f"{where} has missing or unknown fields") from None
+    raise ValueError(f"{where} has the wrong type")

@@ -1,0 +1,299 @@
+"""A loaded artifact."""
+
+from __future__ import annotations
+
+import difflib
+import numbers
+import os
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from . import _arguments, _checkpoint, _checks, _history
+from ._arguments import Given
+from ._artifact import check_files, read_manifest
+from ._device_array import DeviceArray, download, upload
+from ._errors import PinnionError
+from ._format import DTYPES, HISTORY, STATE, STEP, Array, Entry, Manifest
+from ._module import Module, open_module
+from ._ranks import Ranks
+from ._session import Session
+from ._stages import Batch, Stages
+from ._tiles import Tiles
+from ._workers import Workers
+
+_CALL_SECONDS = 0.2  # `fit` keeps its compiled calls about this short, so that signals are heard
+_MOST_STEPS_A_CALL = 1024
+
+
+def load(path: str | os.PathLike[str], *, device: str = "cpu", threads: int = 1) -> Model:
+    """Open an artifact on "cpu", "cuda", "hip" or "vulkan". It holds machine code: trust it as you would a library.
+
+    "cuda:1" picks a GPU; without an index, each MPI rank takes one by its local rank. The first load on a GPU runs
+    the check vectors. On the CPU, `threads` share the tiles of each call.
+    """
+    _require_count("threads", threads, 1)
+    folder = Path(path)
+    manifest = read_manifest(folder)
+    check_files(folder, manifest)
+    state = _checkpoint.read(folder / STATE, manifest)
+    module = open_module(folder, manifest, device)
+    if module.device.family == "gpu":
+        _checks.verify_once(folder, manifest, module)
+    return Model(folder, manifest, module, int(threads) if module.device.family == "cpu" else 1, state)
+
+
+class Model:
+    """An artifact on a device, as `load` gives it. Several threads may call it at once.
+
+    Inputs go by position or by name, in any layout, and are never changed. Results are new NumPy arrays, or device
+    arrays if an input is one, or the arrays given as `out`.
+    """
+
+    def __init__(self, path: Path, manifest: Manifest, module: Module, threads: int, state: Mapping[str, np.ndarray]) -> None:
+        self.path, self.manifest = path.absolute(), manifest
+        self._device = module.device
+        self._workers = Workers(module, threads)
+        self._session = Session(manifest, self._workers)
+        self._session.write(state)
+        self._tiles = {
+            name: Tiles(self._workers, entry) for name, entry in manifest.entries.items() if entry.stages[0].kind == "map"
+        }
+
+    def __repr__(self) -> str:
+        return f"<Model '{self.manifest.name}' on {self.device} ({self.target}): {', '.join(self.manifest.entries)}>"
+
+    def __reduce__(self) -> Any:
+        raise PinnionError("A loaded model cannot be pickled or copied. Call runtime.load in each process instead.")
+
+    @property
+    def device(self) -> str:
+        return self._device.name
+
+    @property
+    def target(self) -> str:
+        """Which of the artifact's modules is in use."""
+        return self._workers.module.target.name
+
+    # Evaluating
+
+    def predict(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        """The model's output: an array, or a dict of them."""
+        return self._evaluate("predict", args, kwargs, out)
+
+    __call__ = predict
+
+    def jvp(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        """Each output's tangent, from the inputs and then a tangent for each of them."""
+        return self._evaluate("jvp", args, kwargs, out)
+
+    def vjp(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        """Each input's cotangent, row by row, from the inputs and then a cotangent for each output."""
+        return self._evaluate("vjp", args, kwargs, out)
+
+    def jacobian(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        """Each row's Jacobian, of shape (n, *output, *input); `[output][input]` where there are several."""
+        return self._evaluate("jacobian", args, kwargs, out)
+
+    def put(self, array: Any, dtype: Any = None) -> DeviceArray:
+        """Copy an array to the model's device, from the host or by DLPack from the same GPU."""
+        with self._device.turn:
+            given = _arguments.as_array(self._device, "array", array)
+            name = np.dtype(dtype or given.dtype).name
+            if name not in DTYPES:
+                raise PinnionError(f"A device array cannot hold {name}. Use one of {', '.join(DTYPES)}.")
+            if isinstance(given, DeviceArray) and given.dtype == name:
+                return given
+            given = _arguments.checked(self._device, "array", np.asarray(given), Array(given.shape, name))
+            return upload(self._device, np.asarray(given, name))
+
+    def kernel(self) -> Any:
+        """The model for one row, as a function that a Numba `@njit` loop can call. Needs the `inline` target."""
+        from . import _kernel
+
+        return _kernel.kernel(self)
+
+    def flat_weights(self) -> np.ndarray:
+        """The present weights, in the layout that the `inline` target's functions take."""
+        from . import _kernel
+
+        return _kernel.flat_weights(self)
+
+    # Training
+
+    def step(self, /, *args: Any, comm: Any = None, **kwargs: Any) -> dict[str, float]:
+        """Take one training step, and give the loss and metrics from before it. With `comm`, over all ranks' rows."""
+        entry = self._entry("step")
+        return self._session.train(entry, *self._begin(entry, args, kwargs, comm))
+
+    def gradient(self, /, *args: Any, **kwargs: Any) -> tuple[Any, int]:
+        """The first half of `step`: one flat gradient, summed over the rows, and the number of rows."""
+        with self._session.changing:
+            return self._evaluate("gradient", args, kwargs, None)
+
+    def apply(self, gradient: Any, count: Any) -> None:
+        """The second half of `step`: update the weights from a summed gradient and its number of rows."""
+        entry = self._entry("apply")
+        inputs, _ = self._bind("apply", entry, (gradient, count), {})
+        _require_count("count", np.asarray(inputs["count"]).item(), 1)
+        self._session.train(entry, Batch(inputs))
+
+    def fit(
+        self,
+        steps: int,
+        callback: Callable[[int, dict[str, float]], Any] | None = None,
+        every: int = 100,
+        comm: Any = None,
+    ) -> dict[str, float]:
+        """Take `steps` more steps of a program that draws its own points, and give the last losses.
+
+        `callback(step, losses)` runs whenever the step count is a multiple of `every`, and after the last step. It
+        stops the run by returning true; with `comm`, on any one rank.
+        """
+        entry = self._entry("step")
+        if entry.inputs:
+            raise PinnionError(
+                f"fit() is for programs that draw their own points. Call step({', '.join(entry.inputs)}) with each batch."
+            )
+        _require_count("steps", steps, 0)
+        _require_count("every", every, 1)
+        batch, ranks = self._begin(entry, (), {}, comm)
+        session, last, most, losses = self._session, self.steps + steps, 1, {}
+        while session.steps < last:
+            pause = min(last, (session.steps // every + 1) * every)
+            started, before = time.perf_counter(), session.steps
+            losses = session.train(entry, batch, ranks, min(most, pause - before))
+            rate = (session.steps - before) / (time.perf_counter() - started)
+            most = max(1, min(int(rate * _CALL_SECONDS), _MOST_STEPS_A_CALL))
+            if session.steps == pause:
+
+                def stop(losses: dict[str, float] = losses) -> bool:
+                    return callback is not None and bool(callback(session.steps, dict(losses)))
+
+                if any(ranks.gather(stop)) if ranks else stop():
+                    break
+        return losses
+
+    # State
+
+    @property
+    def state(self) -> dict[str, np.ndarray]:
+        """A copy of the weights and all other state, by name."""
+        return self._session.read(*self.manifest.state)
+
+    @property
+    def steps(self) -> int:
+        """How many training steps this state has had."""
+        return self._session.steps
+
+    @property
+    def history(self) -> dict[str, np.ndarray]:
+        """The losses so far, by name, at the steps under "step": every early step, then 32 for each doubling."""
+        reports = self._entry("step").reports
+        state = self._session.read(HISTORY, STEP)
+        return _history.unpack(state[HISTORY], int(state[STEP]), reports)
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Replace some or all of the state, with no recompile. If any array is refused, none is replaced."""
+        if not isinstance(state, Mapping):
+            raise PinnionError(f"set_state takes a dict of arrays by name, like `state`, not {type(state).__name__}.")
+        arrays = {}
+        for name, value in state.items():
+            if name not in self.manifest.state:
+                near = difflib.get_close_matches(str(name), self.manifest.state, 4, 0)
+                raise PinnionError(f"The model has no state named {name!r}. The nearest names are: {', '.join(near)}.")
+            expected = self.manifest.state[name]
+            with self._device.turn:
+                arrays[name] = np.asarray(_arguments.checked(self._device, name, value, expected), expected.dtype)
+        self._session.write(arrays)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the whole state as a checkpoint, which appears whole or not at all."""
+        _checkpoint.write(path, self.manifest, self.state)
+
+    def restore(self, path: str | os.PathLike[str]) -> None:
+        """Take the state from a checkpoint of this model."""
+        self._session.write(_checkpoint.read(path, self.manifest))
+
+    def verify(self) -> dict[str, float]:
+        """Run the check vectors on this device, and raise if one fails. Gives each compiled function's relative error."""
+        with self._device.turn:
+            return _checks.verify(self.path, self.manifest, self._workers.module)
+
+    def _entry(self, name: str) -> Entry:
+        if name not in self.manifest.entries:
+            remedy = "Export it with export.training or train.program"
+            if name in ("jvp", "vjp", "jacobian"):
+                remedy = "Export it with export.inference(..., derivatives=True)"
+            elif "step" in self.manifest.entries:
+                remedy = "Its step has no halves: use step(comm=...) to train on several ranks"
+            has = ", ".join(self.manifest.entries)
+            raise PinnionError(f"'{self.manifest.name}' has no entry point '{name}' (it has: {has}). {remedy}.")
+        return self.manifest.entries[name]
+
+    def _bind(self, name: str, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Given], int | None]:
+        with self._device.turn:
+            return _arguments.bind(self._device, name, entry, args, kwargs)
+
+    def _begin(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any], comm: Any) -> tuple[Batch, Ranks | None]:
+        """Check a step's inputs, on every rank at once."""
+        if comm is None:
+            inputs, rows = self._bind("step", entry, args, kwargs)
+            ranks, first_row, all_rows = None, 0, rows
+        else:
+            if all(stage.kind == "once" for stage in entry.stages):
+                raise PinnionError("This program's optimiser cannot share a step between ranks. Leave out comm.")
+            ranks, inputs, rows = Ranks(comm), {}, None
+
+            def describe() -> tuple[int, int, object]:
+                nonlocal inputs, rows
+                inputs, rows = self._bind("step", entry, args, kwargs)
+                return 1 if rows is None else rows, self._workers.threads, self._session.fingerprint()
+
+            first_row, all_rows = ranks.join(describe)
+        if all_rows == 0:
+            raise PinnionError("The batch has no rows, so it has no mean loss. Give step at least one row.")
+        return Batch(inputs, rows, first_row), ranks
+
+    def _evaluate(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
+        entry, device = self._entry(name), self._device
+        inputs, rows = self._bind(name, entry, args, kwargs)
+        outputs: dict[str, Given] = {} if out is None else {**_arguments.destinations(entry, out, rows or 0)}
+        stay = out is None and any(isinstance(given, DeviceArray) for given in inputs.values())
+        with device.turn:
+            if name in self._tiles and rows is not None:
+                for key, given in inputs.items():
+                    if isinstance(given, DeviceArray):
+                        if out is not None and device.family == "cpu":
+                            inputs[key] = np.asarray(given)
+                    elif any(np.may_share_memory(given, output) for output in outputs.values()):
+                        inputs[key] = given.copy()
+                outputs = outputs or {key: self._empty(array, rows, stay) for key, array in entry.outputs.items()}
+                self._tiles[name](self._session.state, inputs, rows, outputs)
+                return _arguments.structured(entry, outputs)
+            slots = Stages(self._workers, entry).run(entry.stages, self._session.state, Batch(inputs, rows))
+            if name == "gradient":  # it moves batch statistics and random streams on
+                self._session.commit(slots)
+            for key, array in entry.outputs.items():
+                view = slots[f"value/{key}"]
+                result = DeviceArray(device, view, array.shape, array.dtype) if stay else download(device, view, array)
+                if out is None:
+                    outputs[key] = result
+                else:
+                    np.copyto(outputs[key], result)  # type: ignore[arg-type]
+            return _arguments.structured(entry, outputs)
+
+    def _empty(self, array: Array, rows: int, on_device: bool) -> Given:
+        if not on_device:
+            return np.empty(array.full_shape(rows), array.dtype)
+        buffer = self._device.allocate(rows * array.nbytes)
+        view = self._device.view(buffer, array.stored.full_shape(rows), array.stored.dtype)
+        return DeviceArray(self._device, view, array.full_shape(rows), array.dtype)
+
+
+def _require_count(name: str, value: Any, least: int) -> None:
+    if not isinstance(value, numbers.Integral) or value < least:
+        raise PinnionError(f"{name} must be a whole number, at least {least}, not {value!r}.")

@@ -1,0 +1,74 @@
+"""Data-parallel training over an mpi4py communicator. Every failure is shared, so that no rank waits for another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ._errors import PinnionError
+
+T = TypeVar("T")
+
+
+class Ranks:
+    def __init__(self, comm: Any) -> None:
+        if not (hasattr(comm, "allgather") and hasattr(comm, "Allreduce")):
+            raise PinnionError(f"comm must be an mpi4py communicator such as MPI.COMM_WORLD, not {comm!r}.")
+        self._comm = comm
+        self.rank: int = comm.Get_rank()
+        self.workers = (0, 0)  # the threads of the ranks before this one, and of all ranks; set by `join`
+
+    def join(self, describe: Callable[[], tuple[int, int, object]]) -> tuple[int, int]:
+        """Begin training. `describe` gives this rank's rows, its threads, and what must be the same on every rank.
+
+        Gives the rows of the ranks before this one, and of all ranks.
+        """
+        rows, threads, fingerprints = zip(*self.gather(describe), strict=True)
+        for rank, fingerprint in enumerate(fingerprints):
+            if fingerprint != fingerprints[0]:
+                raise PinnionError(
+                    f"Rank {rank} has other weights or another step count than rank 0. "
+                    "Load the same artifact, and restore the same checkpoint, on every rank."
+                )
+        self.workers = (sum(threads[: self.rank]), sum(threads))
+        return sum(rows[: self.rank]), sum(rows)
+
+    def gather(self, job: Callable[[], T]) -> list[T]:
+        """Every rank's result of `job`. If it raises on any rank, this raises on all."""
+        try:
+            result = job()
+        except BaseException as error:
+            self._comm.allgather((None, f"{type(error).__name__}: {error}"))
+            raise
+        results = self._comm.allgather((result, None))
+        for rank, (_, failure) in enumerate(results):
+            if failure is not None:
+                raise PinnionError(f"Rank {rank} failed, so all ranks stop. {failure}")
+        return [result for result, _ in results]
+
+    def sum(self, job: Callable[[], Sequence[np.ndarray]], like: Sequence[tuple[tuple[int, ...], str]]) -> list[np.ndarray]:
+        """The sums over ranks of the arrays that `job` gives, in one reduction whose last number counts failures."""
+        edges = np.cumsum([0, *(np.prod(shape, dtype=int) for shape, _ in like)])
+        local = np.zeros(edges[-1] + 1)
+        failure: BaseException | None = None
+        try:
+            for start, array in zip(edges, job(), strict=False):
+                local[start : start + array.size] = array.reshape(-1)
+        except BaseException as error:
+            failure, local[-1] = error, 1
+        total = np.empty_like(local)
+        self._comm.Allreduce(local, total)
+        if total[-1]:
+            self.gather(lambda: _raise(failure))
+        with np.errstate(over="ignore"):  # an overflow is reported by the step, with the term's name
+            return [
+                total[start:stop].reshape(shape).astype(dtype, copy=False)
+                for start, stop, (shape, dtype) in zip(edges, edges[1:], like, strict=False)
+            ]
+
+
+def _raise(failure: BaseException | None) -> None:
+    if failure is not None:
+        raise failure

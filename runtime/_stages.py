@@ -1,0 +1,124 @@
+"""Running an entry point's stages, with the sums over chunks, threads and ranks that lie between them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from . import _transfer
+from ._arguments import Given
+from ._device import View
+from ._format import WORK, Entry, Function, Loop, Stage
+from ._module import Context
+from ._ranks import Ranks
+from ._workers import Workers
+
+Slots = dict[str, View]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """This rank's inputs to one call."""
+
+    inputs: Mapping[str, Given] = field(default_factory=dict)
+    rows: int | None = None
+    first_row: int = 0  # among the rows of all ranks
+
+
+class Stages:
+    """Runs one entry point. The state that it is given is never changed: new state comes back among the slots."""
+
+    def __init__(self, workers: Workers, entry: Entry) -> None:
+        self._workers, self._entry = workers, entry
+        self._device = workers.module.device
+
+    def run(self, stages: Iterable[Stage], state: Mapping[str, View], batch: Batch, ranks: Ranks | None = None) -> Slots:
+        slots = dict(state)
+        for name, given in batch.inputs.items():
+            if not (array := self._entry.inputs[name]).rows:
+                slots[f"input/{name}"] = _transfer.whole(self._device, given, array)
+        for stage in stages:
+            slots |= self.call(stage, slots) if stage.kind == "once" else self._summed(stage, slots, batch, ranks)
+        return slots
+
+    def call(self, stage: Stage | Loop, slots: Mapping[str, View], work: tuple[int, int] = (0, 1)) -> Slots:
+        function = self._functions(stage)[0]
+        return self._workers.share(1, lambda context, _: self._call(context, function, slots, work))[0]
+
+    def _functions(self, stage: Stage | Loop) -> list[Function]:
+        return [function for function in stage.functions if self._device.family in function.families]
+
+    def _call(self, context: Context, function: Function, slots: Mapping[str, View], work: tuple[int, int]) -> Slots:
+        arguments = [self._device.upload(np.array(work, np.int32)) if s == WORK else slots[s] for s in function.inputs]
+        return dict(zip(function.outputs, context.call(function, arguments), strict=True))
+
+    def _summed(self, stage: Stage, slots: Slots, batch: Batch, ranks: Ranks | None) -> Slots:
+        functions, threads = self._functions(stage), self._workers.threads
+        names = [slot for slot in functions[0].outputs if slot.startswith("value/")]
+        arrays = [self._entry.values[slot.removeprefix("value/")].stored for slot in names]
+        like = {slot: (array.shape, array.dtype) for slot, array in zip(names, arrays, strict=True)}
+
+        # Each thread's calls, as (function, work, first of this rank's rows).
+        if stage.kind == "split":
+            before, everyone = ranks.workers if ranks else (0, threads)
+            shares = [[(functions[0], (before + part, everyone), 0)] for part in range(threads)]
+        elif batch.rows is None:
+            shares = [[(functions[0], (1, batch.first_row), 0)]]
+        else:
+            shares = _chunks(functions, batch.rows, batch.first_row, threads)
+
+        def call(context: Context, function: Function, work: tuple[int, int], start: int) -> Slots:
+            rows = {
+                f"input/{name}": _transfer.chunk(self._device, batch.inputs[name], array, function, start, work[0])
+                for name, array in self._entry.inputs.items()
+                if array.rows
+            }
+            return self._call(context, function, slots | rows if rows else slots, work)
+
+        if ranks is None and len(shares) == len(shares[0]) == 1:  # nothing to add, so nothing leaves the device
+            return self._workers.share(1, lambda context, _: call(context, *shares[0][0]))[0]
+
+        first: Slots = {}
+
+        def add_share(context: Context, part: int) -> list[np.ndarray]:
+            sums: list[np.ndarray] = []
+            for arguments in shares[part]:
+                results = call(context, *arguments)
+                if part == 0 and not sums:
+                    first.update(results)
+                sums = _add(sums, [self._device.peek(results[slot], *like[slot]) for slot in names])
+            return sums
+
+        def add_threads() -> list[np.ndarray]:
+            sums: list[np.ndarray] = []
+            for share in self._workers.share(len(shares), add_share):
+                sums = _add(sums, share)
+            return sums or [np.zeros(*shaped) for shaped in like.values()]
+
+        sums = ranks.sum(add_threads, list(like.values())) if ranks else add_threads()
+        return first | {slot: self._device.upload(total) for slot, total in zip(names, sums, strict=True)}
+
+
+def _add(sums: list[np.ndarray], terms: list[np.ndarray]) -> list[np.ndarray]:
+    if not (sums and terms):
+        return sums or terms
+    with np.errstate(all="ignore"):  # NaN and overflow are reported by the step, with the term's name
+        return [np.asarray(total + term) for total, term in zip(sums, terms, strict=True)]
+
+
+def _chunks(
+    functions: Sequence[Function], rows: int, first_row: int, threads: int
+) -> list[list[tuple[Function, tuple[int, int], int]]]:
+    """Cut rows into a run of whole tiles for each thread, and each run into calls."""
+    largest = functions[-1]
+    share = max(1, -(-rows // (threads * largest.tile))) * largest.tile
+    shares = []
+    for begin in range(0, rows or 1, share):
+        calls = []
+        for start in range(begin, end := min(rows, begin + share), largest.rows):
+            count = min(largest.rows, end - start)
+            calls.append((next(f for f in functions if f.rows >= count), (count, first_row + start), start))
+        shares.append(calls)
+    return shares

@@ -1,0 +1,121 @@
+"""Entry points with an output row for each input row. The host loops over tiles: in compiled code that is quadratic."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import iree.runtime as iree
+import numpy as np
+
+from . import _transfer
+from ._arguments import Given
+from ._device import Device, View
+from ._device_array import DeviceArray
+from ._format import Entry, Function, from_stored
+from ._module import Context
+from ._workers import Workers
+
+State = Mapping[str, View]  # by slot; replaced and never changed, so that a call sees one state throughout
+
+
+class Tiles:
+    """Runs one "map" entry point."""
+
+    def __init__(self, workers: Workers, entry: Entry) -> None:
+        self._workers, self._entry = workers, entry
+        self._device = workers.module.device
+        self._functions = [f for f in entry.stages[0].functions if self._device.family in f.families]
+        # What a call costs, in rows. The largest tile is the one that makes it negligible.
+        self._overhead = self._functions[-1].rows // (32 if self._device.family == "cpu" else 1)
+
+    def __call__(self, state: State, inputs: Mapping[str, Given], rows: int, outputs: Mapping[str, Given]) -> None:
+        """Fill `outputs`, which are all NumPy arrays or all device arrays."""
+        on_host = self._device.family == "cpu" and not any(isinstance(a, DeviceArray) for a in outputs.values())
+        run = self._run_on_host if on_host else self._run_on_device
+        largest = self._functions[-1].rows
+        parts = max(1, min(self._workers.threads, rows // largest))
+        share = -(-rows // (parts * largest)) * largest
+        self._workers.share(
+            parts, lambda context, part: run(context, state, inputs, outputs, part * share, min(rows, (part + 1) * share))
+        )
+
+    def _plan(self, start: int, stop: int) -> Iterator[tuple[Function, int, int]]:
+        """(function, first row, rows) for each call: a tile is padded where that is cheaper than smaller ones."""
+        while (left := stop - start) > 0:
+            fitting = next((f for f in reversed(self._functions) if f.rows <= left), None)
+            covering = next((f for f in self._functions if f.rows >= left), None)
+            if fitting and covering:
+                smaller = -(-left // fitting.rows) * (fitting.rows + self._overhead)
+                function = fitting if smaller < covering.rows + self._overhead else covering
+            else:
+                function = fitting or self._functions[0]
+            yield function, start, min(left, function.rows)
+            start += function.rows
+
+    def _run_on_host(
+        self, context: Context, state: State, inputs: Mapping[str, Given], outputs: Mapping[str, Given], start: int, stop: int
+    ) -> None:
+        for function, first, count in self._plan(start, stop):
+            tile = context.prepared.get(function.name)
+            if tile is None:
+                tile = context.prepared[function.name] = _Prepared(self._device, self._entry, function, context)
+            if tile.state is not state:
+                tile.use(state)
+            for name, staged in tile.fixed:
+                staged[...] = inputs[name]
+            for name, staged in tile.inputs:
+                staged[:count] = inputs[name][first : first + count]  # type: ignore[index]
+                if count < function.rows:
+                    staged[count:] = staged[0]
+            context.invoke(tile.function, tile.arguments, tile.results)
+            for name, staged in tile.outputs:
+                outputs[name][first : first + count] = staged[:count]  # type: ignore[index]
+
+    def _run_on_device(
+        self, context: Context, state: State, inputs: Mapping[str, Given], outputs: Mapping[str, Given], start: int, stop: int
+    ) -> None:
+        device, arrays, values = self._device, self._entry.inputs, self._entry.values
+        slots = dict(state)
+        slots |= {f"input/{k}": _transfer.whole(device, a, arrays[k]) for k, a in inputs.items() if not arrays[k].rows}
+        for function, first, count in self._plan(start, stop):
+            for name, given in inputs.items():
+                if arrays[name].rows:
+                    slots[f"input/{name}"] = _transfer.chunk(device, given, arrays[name], function, first, count)
+            names = [slot.removeprefix("value/") for slot in function.outputs]
+            storage = [device.allocate(function.rows * values[name].nbytes) for name in names]
+            results = context.call(function, [*(slots[slot] for slot in function.inputs), *storage])
+            for name, buffer, result in zip(names, storage, results, strict=True):
+                array, output = values[name], outputs[name]
+                if isinstance(output, DeviceArray):
+                    device.copy([(buffer, 0, output._view.get_buffer(), first * array.nbytes, count * array.nbytes)])
+                else:
+                    stored = device.peek(result, array.stored.full_shape(count), array.stored.dtype)
+                    output[first : first + count] = from_stored(stored, array.dtype)
+
+
+class _Prepared:
+    """One function's aligned staging buffers on the CPU, and the argument list that points at them."""
+
+    def __init__(self, device: Device, entry: Entry, function: Function, context: Context) -> None:
+        self._slots = (*function.inputs, *function.outputs)
+        self._staging: dict[str, object] = {}
+        self.inputs: list[tuple[str, np.ndarray]] = []
+        self.fixed: list[tuple[str, np.ndarray]] = []
+        self.outputs: list[tuple[str, np.ndarray]] = []
+        for slot in self._slots:
+            space, _, name = slot.partition("/")
+            if space != "state":
+                is_output = space == "value"
+                array = (entry.values if is_output else entry.inputs)[name]
+                view, stored = device.empty_mapped(array.stored.full_shape(function.rows), array.stored.dtype)
+                self._staging[slot] = view.get_buffer() if is_output else view
+                group = self.outputs if is_output else self.inputs if array.rows else self.fixed
+                group.append((name, from_stored(stored, array.dtype)))
+        self.function = context.function(function)
+        self.results = iree.VmVariantList(len(function.outputs))
+        self.state: State | None = None
+
+    def use(self, state: State) -> None:
+        self.state, self.arguments = state, iree.VmVariantList(len(self._slots))
+        for slot in self._slots:
+            self.arguments.push_ref(state[slot] if slot in state else self._staging[slot])
