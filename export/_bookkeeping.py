@@ -56,7 +56,9 @@ def looped(entry: Entry, names: tuple[str, ...]) -> Stage:
             return carry[0] + 1, changed, report
 
         start = (jnp.int32(0), {name: call.state[name] for name in changed}, jnp.ones(report.shape, report.dtype))
-        taken, changed, report = jax.lax.while_loop(lambda carry: (carry[0] < call.work[0]) & (carry[2][-1] > 0), body, start)
+        taken, changed, report = jax.lax.while_loop(
+            lambda carry: (carry[0] < call.work[0]) & (carry[2][-1] > 0), body, start
+        )
         good = taken.astype(report.dtype) - 1 + report[-1]
         return {REPORT: jnp.concatenate([report[:-1], good[None]])}, changed
 

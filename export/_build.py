@@ -59,11 +59,15 @@ def rebuild(path: str | os.PathLike[str], targets: Iterable[str] | None = None) 
     _checkpoint.read(folder / STATE, manifest)
     added = _targets.expand(targets or ())
     replaced = "native" if any(name.startswith("native") for name in added) else None
-    names = _targets.expand([*(target.name for target in manifest.targets if target.backend != replaced), *added] or ["cpu"])
+    names = _targets.expand(
+        [*(target.name for target in manifest.targets if target.backend != replaced), *added] or ["cpu"]
+    )
 
     def unchanged(new: Path) -> None:
         if read_manifest(folder) != manifest or _folder.digest(folder / STATE) != _folder.digest(new / STATE):
-            raise PinnionError(f"{path} changed while it was being rebuilt, and is left as it is now. Rebuild it again.")
+            raise PinnionError(
+                f"{path} changed while it was being rebuilt, and is left as it is now. Rebuild it again."
+            )
 
     with Progress(f"rebuilding {manifest.name}") as progress, _folder.staged(folder, unchanged) as new:
         (new / "stablehlo").mkdir()
@@ -96,14 +100,21 @@ def _build(program: Program, path: Path, targets: list[str], families: Collectio
                 checks, arrays = check_vectors(traced, program.state)
                 (new / CHECKS).write_bytes(safetensors.numpy.save(arrays))
                 versions = {tool: importlib.metadata.version(tool) for tool in _TOOLS}
-                return dataclasses.replace(traced.manifest, checks=checks, versions=versions, exported_state=_folder.digest(new / STATE))
+                return dataclasses.replace(
+                    traced.manifest, checks=checks, versions=versions, exported_state=_folder.digest(new / STATE)
+                )
 
             _compile(new, traced.manifest, targets, progress, sources, with_checks)
     return path
 
 
 def _compile(
-    folder: Path, manifest: Manifest, targets: list[str], progress: Progress, sources: Mapping[str, str], with_checks: Callable[[], Manifest]
+    folder: Path,
+    manifest: Manifest,
+    targets: list[str],
+    progress: Progress,
+    sources: Mapping[str, str],
+    with_checks: Callable[[], Manifest],
 ) -> None:
     """Add the targets and the manifest to a folder that has the StableHLO and the state.
 
@@ -120,7 +131,9 @@ def _compile(
         jobs = {name: pool.submit(_module, name, linked[_targets.family(name)]) for name in modules}
         manifest = _with_checksums(folder, with_checks())
         for name, job in jobs.items():
-            progress.update(f"compiling for {', '.join(other for other in jobs if other == name or not jobs[other].done())}")
+            progress.update(
+                f"compiling for {', '.join(other for other in jobs if other == name or not jobs[other].done())}"
+            )
             try:
                 target, code = job.result()
             except _compiler.CompileError as error:
@@ -142,9 +155,13 @@ def _compile(
             progress.update(f"writing the {name} target")
             backend, _, cpu = name.partition(":")
             plugin = importlib.import_module(f"._{backend}", __package__)  # on demand: most builds need neither
-            built.append(plugin.build(folder, manifest, cpu or None) if backend == "native" else plugin.build(folder, manifest))
+            built.append(
+                plugin.build(folder, manifest, cpu or None) if backend == "native" else plugin.build(folder, manifest)
+            )
     versions = manifest.versions | {"iree-base-compiler": _compiler.version()}
-    write_manifest(folder, _with_checksums(folder, dataclasses.replace(manifest, targets=tuple(built), versions=versions)))
+    write_manifest(
+        folder, _with_checksums(folder, dataclasses.replace(manifest, targets=tuple(built), versions=versions))
+    )
     progress.update("done; the CPU agrees with JAX")
 
 

@@ -43,7 +43,9 @@ def named(name: str) -> Cpu:
     except _compiler.CompileError:
         target = ""
     if not (features := re.search(r'cpu_features = "([^"]*)"', target)):
-        raise PinnionError(f"Unknown CPU '{name}'. Use LLVM's name, such as znver3, skylake-avx512, x86-64-v3 or neoverse-v2.")
+        raise PinnionError(
+            f"Unknown CPU '{name}'. Use LLVM's name, such as znver3, skylake-avx512, x86-64-v3 or neoverse-v2."
+        )
     return Cpu(name, machine, tuple(sorted(f for f in _cpu.FEATURES if f"+{f}" in features[1].split(","))))
 
 

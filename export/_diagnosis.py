@@ -17,7 +17,9 @@ from . import _compiler
 from ._user_code import users_line
 
 
-def explain(error: _compiler.CompileError, target: str, functions: Mapping[str, str], flags: Sequence[str]) -> PinnionError:
+def explain(
+    error: _compiler.CompileError, target: str, functions: Mapping[str, str], flags: Sequence[str]
+) -> PinnionError:
     """The error to show for a module of `functions`, which have their source locations, that did not compile."""
     culprit = ""
     for name, text in functions.items():
@@ -47,7 +49,9 @@ def _operation(text: str, flags: Sequence[str]) -> str:
             if not operations:
                 return "the signature"
             first = bisect.bisect_left(
-                range(len(operations) - 1), True, key=lambda last, name=name: _fails(_cut(text, name, last), flags)  # type: ignore[misc]
+                range(len(operations) - 1),
+                True,
+                key=lambda last, name=name: _fails(_cut(text, name, last), flags),  # type: ignore[misc]
             )
             operation = operations[first].operation
             if name == "main":

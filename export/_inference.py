@@ -77,7 +77,9 @@ class _Model:
                 )
             self.outputs[name] = Array(output.shape[self._has_rows :], output.dtype.name, self._has_rows)
 
-    def entry(self, name: str, inputs: Mapping[str, Array], method: Callable[[Arrays, list[jax.Array]], Arrays]) -> Entry:
+    def entry(
+        self, name: str, inputs: Mapping[str, Array], method: Callable[[Arrays, list[jax.Array]], Arrays]
+    ) -> Entry:
         outputs = {
             "predict": list(self.outputs),
             "jvp": self.varying,
@@ -105,7 +107,9 @@ class _Model:
             )
         return {name: jnp.asarray(output) for name, output in outputs.items()}
 
-    def _of_varied(self, state: Arrays, arrays: list[jax.Array]) -> tuple[Callable[..., list[jax.Array]], list[jax.Array]]:
+    def _of_varied(
+        self, state: Arrays, arrays: list[jax.Array]
+    ) -> tuple[Callable[..., list[jax.Array]], list[jax.Array]]:
         """The model as a function of only those inputs and outputs that have derivatives, and the point."""
         given = dict(zip(self._inputs, arrays, strict=False))
 
@@ -132,7 +136,9 @@ class _Model:
 
         def one_row(*row: jax.Array) -> list[jax.Array]:
             pulled = pull_back(*(array[None] if rows else array for array, rows in zip(row, has_rows, strict=True)))
-            return [array[0] if self._inputs[name].rows else array for name, array in zip(self.varied, pulled, strict=True)]
+            return [
+                array[0] if self._inputs[name].rows else array for name, array in zip(self.varied, pulled, strict=True)
+            ]
 
         per_row = jax.vmap(one_row, [0 if rows else None for rows in has_rows])(*arrays)
         return dict(zip(self.varied, per_row, strict=True))
@@ -146,14 +152,14 @@ class _Model:
         rows = next((a.shape[:1] for a, spec in zip(arrays, self._inputs.values(), strict=True) if spec.rows), ())
         edges = np.cumsum([0, *(math.prod(array.shape) for array in seeded)])
 
-        def along(element: jax.Array) -> list[jax.Array]:
+        def along(unit: jax.Array) -> list[jax.Array]:
             seeds = [
-                jnp.broadcast_to((jnp.arange(start, stop) == element).reshape(a.shape), rows * a.rows + a.shape).astype(a.dtype)
+                jnp.broadcast_to(unit[start:stop].reshape(a.shape), rows * a.rows + a.shape).astype(a.dtype)
                 for a, start, stop in zip(seeded, edges, edges[1:], strict=False)
             ]
             return list((self.vjp if reverse else self.jvp)(state, arrays + seeds).values())
 
-        passes = jax.vmap(along, out_axes=len(rows) if reverse else -1)(jnp.arange(edges[-1]))
+        passes = jax.vmap(along, out_axes=len(rows) if reverse else -1)(np.eye(edges[-1], dtype=np.float32))
         blocks = {}
         for i, output in enumerate(outputs):
             for j, varied in enumerate(inputs):

@@ -31,7 +31,9 @@ def declared(inputs: Mapping[str, Array], what: str = "inputs") -> dict[str, Arr
     for name in inputs:
         check_name(name, "input")
         if name in _KEYWORDS:
-            raise PinnionError(f"An input cannot be named '{name}', which is a keyword of the runtime's calls. Rename it.")
+            raise PinnionError(
+                f"An input cannot be named '{name}', which is a keyword of the runtime's calls. Rename it."
+            )
     return dict(inputs)
 
 

@@ -18,4 +18,6 @@ def nested(jaxpr: ClosedJaxpr | Jaxpr, repeats: int = 1) -> Iterator[tuple[Close
 
 def _inner(equation: JaxprEqn) -> Iterator[Any]:
     for value in equation.params.values():
-        yield from (item for item in (value if isinstance(value, tuple) else [value]) if isinstance(item, ClosedJaxpr | Jaxpr))
+        yield from (
+            item for item in (value if isinstance(value, tuple) else [value]) if isinstance(item, ClosedJaxpr | Jaxpr)
+        )

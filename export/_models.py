@@ -21,7 +21,13 @@ from ._trees import NamedTree, joined
 
 Bound = tuple[Callable[..., Any], Callable[[], Arrays]]
 
-_IN_TRAINING = {"train": True, "training": True, "is_training": True, "deterministic": False, "use_running_average": False}
+_IN_TRAINING = {
+    "train": True,
+    "training": True,
+    "is_training": True,
+    "deterministic": False,
+    "use_running_average": False,
+}
 
 
 class Network(abc.ABC):
@@ -77,7 +83,11 @@ class _Nnx(Network):
 
         def changes() -> Arrays:
             after = self._tree.flatten(nnx.state(model))
-            return {k: v for k, v in after.items() if v is not state[k] and not (k.startswith("random/") and k.endswith("/key"))}
+            return {
+                k: v
+                for k, v in after.items()
+                if v is not state[k] and not (k.startswith("random/") and k.endswith("/key"))
+            }
 
         return model, changes
 
@@ -98,7 +108,9 @@ class _Linen(Network):
         fields = {k: v for k, v in flags.items() if k in self._module.__dataclass_fields__ and k not in arguments}
         module, variables = self._module.clone(**fields), self._tree.unflatten(state)
         if training:
-            key = jax.random.fold_in(jax.random.wrap_key_data(state["random/key"], impl="threefry2x32"), state["random/count"])
+            key = jax.random.fold_in(
+                jax.random.wrap_key_data(state["random/key"], impl="threefry2x32"), state["random/count"]
+            )
             streams = {"params": key}  # Linen serves every stream that it is not given from this one
             bound = module.bind(variables, rngs=streams, mutable=[group for group in variables if group != "params"])
         else:

@@ -16,7 +16,9 @@ _SINGLE, _DOUBLE = ("float32", "complex64"), ("float64", "complex128")
 
 def warn_of_single_precision(traced: TracedProgram) -> None:
     manifest = traced.manifest
-    weights = {name: array for name, array in manifest.state.items() if not name.startswith(("optimizer/", "training/"))}
+    weights = {
+        name: array for name, array in manifest.state.items() if not name.startswith(("optimizer/", "training/"))
+    }
     inputs = [array for entry in manifest.entries.values() for array in entry.inputs.values()]
     if not any(array.dtype in _DOUBLE for array in (*weights.values(), *inputs)):
         return
@@ -28,7 +30,12 @@ def warn_of_single_precision(traced: TracedProgram) -> None:
             stacklevel=4,
         )
     # An optimiser's schedule may be float32 at no cost, so only the stages that run the model are searched.
-    constants = (c for name in ("predict", "gradient") if name in traced.references for c in _constants(traced.references[name].jaxpr))
+    constants = (
+        c
+        for name in ("predict", "gradient")
+        if name in traced.references
+        for c in _constants(traced.references[name].jaxpr)
+    )
     if (rounded := next((constant for constant in constants if _is_rounded(constant)), None)) is not None:
         warnings.warn(
             f"This float64 program holds a float32 constant of shape {rounded.shape}, which is good to 7 digits. "

@@ -96,7 +96,10 @@ class _Answers:
             self._loop(entry, loop, state)
 
     def _loop(self, entry: Entry, loop: Loop, state: Slots) -> None:
-        stages, slots = [stage for stage in entry.stages if stage.name in loop.stages], {**state, WORK: np.int32([0, 1])}
+        stages, slots = (
+            [stage for stage in entry.stages if stage.name in loop.stages],
+            {**state, WORK: np.int32([0, 1])},
+        )
         steps = _LOOP_STEPS if self._run(entry, stages, slots)[f"value/{REPORT}"][-1] else 1
         answers, tolerances = self._answer(entry, stages * steps, slots)
         answers[f"value/{REPORT}"][-1] += steps - 1
@@ -107,7 +110,9 @@ class _Answers:
         if stage.kind != "sum":
             return np.int32([0, 1])
         reference = self._traced.references[stage.name].function
-        rows = min(function.rows - 3, reference.rows - 3, 2 * reference.tile + 3)  # several tiles, and one that is short
+        rows = min(
+            function.rows - 3, reference.rows - 3, 2 * reference.tile + 3
+        )  # several tiles, and one that is short
         return np.int32([max(rows, 1), 0])
 
     def _require_independent_rows(self, entry: Entry, stage: Stage, slots: Slots) -> None:
@@ -124,7 +129,9 @@ class _Answers:
         for stage in stages:
             reference = self._traced.references[stage.name]
             function, held = reference.function, slots | results
-            shapes = [self._traced.manifest.slot(entry, slot).stored.full_shape(function.rows) for slot in function.inputs]
+            shapes = [
+                self._traced.manifest.slot(entry, slot).stored.full_shape(function.rows) for slot in function.inputs
+            ]
             arguments = [np.resize(held[slot], shape) for slot, shape in zip(function.inputs, shapes, strict=True)]
             if stage.name not in self._compiled:
                 lowered = jax.jit(jaxpr_as_fun(reference.jaxpr)).trace(*arguments).lower()

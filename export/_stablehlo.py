@@ -18,7 +18,9 @@ def write(folder: Path, function: Function, text: str) -> None:
     with mlir.make_ir_context():
         module = ir.Module.parse(text)
         module.operation.walk(_drop_annotations)
-        version = stablehlo.get_version_from_compatibility_requirement(stablehlo.StablehloCompatibilityRequirement.WEEK_4)
+        version = stablehlo.get_version_from_compatibility_requirement(
+            stablehlo.StablehloCompatibilityRequirement.WEEK_4
+        )
         data = stablehlo.serialize_portable_artifact_str(module.operation.get_asm(enable_debug_info=False), version)
     (folder / function.file).parent.mkdir(exist_ok=True)
     (folder / function.file).write_bytes(data)
@@ -51,10 +53,16 @@ def join(functions: Mapping[str, str], in_place: Mapping[str, Function], module_
         body = text[text.index("\n") + 1 : text.rindex("}")]
         body = re.sub(r'@("[^"]*"|[\w$.]+)', lambda match, name=name: _renamed(match[1], name), body)  # type: ignore[misc]
         if name in in_place:
-            storage = [f"%out{i}: !hal.buffer {{iree.abi.output = {i} : index}}" for i in range(len(in_place[name].outputs))]
+            storage = [
+                f"%out{i}: !hal.buffer {{iree.abi.output = {i} : index}}" for i in range(len(in_place[name].outputs))
+            ]
             signature = re.search(rf"func\.func public @{name}\(([^)]*)\)", body)
             assert signature is not None
-            body = body[: signature.start(1)] + ", ".join(filter(None, [signature[1], *storage])) + body[signature.end(1) :]
+            body = (
+                body[: signature.start(1)]
+                + ", ".join(filter(None, [signature[1], *storage]))
+                + body[signature.end(1) :]
+            )
         parts.append(body)
     return f"module @{module_name} {{\n{''.join(parts)}}}\n"
 

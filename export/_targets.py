@@ -34,7 +34,9 @@ def expand(targets: Iterable[str]) -> list[str]:
             full.append(f"{backend}:{_cpus.named(cpu).name}" if backend in ("cpu", "native") and cpu else name)
     full = list(dict.fromkeys(full))
     if len(native := [name for name in full if name.startswith("native")]) > 1:
-        raise PinnionError(f"An artifact holds one native library, not {' and '.join(native)}. Build one artifact for each.")
+        raise PinnionError(
+            f"An artifact holds one native library, not {' and '.join(native)}. Build one artifact for each."
+        )
     return full
 
 

@@ -63,7 +63,11 @@ class _Tracer:
                 if stage.name not in self._stages:
                     self._stages[stage.name] = self._functions(stage, inputs, given)
                 given |= self.references[stage.name].values
-                stages.append(stored.Stage(stage.name, stage.kind, self._stages[stage.name], stage.first, stage.until, stage.every))
+                stages.append(
+                    stored.Stage(
+                        stage.name, stage.kind, self._stages[stage.name], stage.first, stage.until, stage.every
+                    )
+                )
             for names in map(tuple, entry.loops):
                 loops.append(stored.Loop(names, self._functions(looped(entry, names), inputs, {})))
         outputs = self.references[entry.stages[-1].name].values if entry.outputs is None else entry.outputs
@@ -97,7 +101,9 @@ class _Tracer:
             reference, by_family = variant(stage.name, tuple(self._families))
             variants = [reference]
             if by_family and "gpu" in self._families:
-                reference = dataclasses.replace(reference, function=dataclasses.replace(reference.function, families=("cpu",)))
+                reference = dataclasses.replace(
+                    reference, function=dataclasses.replace(reference.function, families=("cpu",))
+                )
                 variants = [reference, variant(f"{stage.name}_gpu", ("gpu",))[0]]
         self.references[stage.name] = reference
         self.functions |= {traced.function.name: traced for traced in variants}
@@ -105,7 +111,11 @@ class _Tracer:
 
 
 def _trace(
-    stage: Stage, function: Function, state: Mapping[str, Array], inputs: Mapping[str, Array], given: Mapping[str, Array]
+    stage: Stage,
+    function: Function,
+    state: Mapping[str, Array],
+    inputs: Mapping[str, Array],
+    given: Mapping[str, Array],
 ) -> tuple[Traced, bool]:
     """One variant of a stage, and whether it asked which kind of device it is for."""
     spaces = {"state": state, "input": inputs, "value": given}
@@ -125,17 +135,23 @@ def _trace(
         results = {f"value/{name}": jnp.asarray(value) for name, value in new_values.items()}
         for name, value in zip(new_values, results.values(), strict=True):
             if value.dtype.name not in DTYPES:
-                raise PinnionError(f"The output '{name}' holds {value.dtype}. Convert it to one of {', '.join(DTYPES)}.")
+                raise PinnionError(
+                    f"The output '{name}' holds {value.dtype}. Convert it to one of {', '.join(DTYPES)}."
+                )
             values[name] = Array(value.shape[stage.kind == "map" :], value.dtype.name, stage.kind == "map")
         for name, value in changes.items():
             if jnp.shape(value) != state[name].shape:
-                raise PinnionError(f"A step changes the shape of '{name}' from {state[name].shape}. State keeps its shape.")
+                raise PinnionError(
+                    f"A step changes the shape of '{name}' from {state[name].shape}. State keeps its shape."
+                )
             if value is not named["state"][name]:
                 results[f"state/{name}"] = jnp.asarray(value, state[name].dtype)
         outputs[:] = results
         return [_to_stored(result) for result in results.values()]
 
-    shapes = [jax.ShapeDtypeStruct(array.stored.full_shape(function.rows), array.stored.dtype) for array in slots.values()]
+    shapes = [
+        jax.ShapeDtypeStruct(array.stored.full_shape(function.rows), array.stored.dtype) for array in slots.values()
+    ]
     closed = jax.make_jaxpr(flat)(*shapes)
     jaxpr, used = dce_jaxpr(closed.jaxpr, [True] * len(outputs))
     arguments = tuple(slot for slot, is_used in zip(slots, used, strict=True) if is_used)

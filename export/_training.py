@@ -43,7 +43,9 @@ def training(
     if both := inputs.keys() & labels.keys():
         raise PinnionError(f"'{min(both)}' names both an input and a label. Rename one.")
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise PinnionError(f"The optimizer must be an Optax transformation such as optax.adam(1e-3), not {optimizer!r}.")
+        raise PinnionError(
+            f"The optimizer must be an Optax transformation such as optax.adam(1e-3), not {optimizer!r}."
+        )
     batch = inputs | labels
     network = adapt(model, variables, batch)
     if not network.params.names:
@@ -60,7 +62,9 @@ def training(
 class _Objective:
     """The user's loss, summed over a tile, with its gradient."""
 
-    def __init__(self, network: Network, loss: Callable[..., Any], batch: Mapping[str, Array], state: Mapping[str, np.ndarray]) -> None:
+    def __init__(
+        self, network: Network, loss: Callable[..., Any], batch: Mapping[str, Array], state: Mapping[str, np.ndarray]
+    ) -> None:
         self._network, self._loss, self._batch = network, loss, batch
         self.has_rows = any(array.rows for array in batch.values())
         self.dtype = np.result_type(*(weights.real.dtype for weights in network.params.initial.values()))
@@ -81,7 +85,9 @@ class _Objective:
         result = self._loss(model, *arrays)
         loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
         if not isinstance(metrics, Mapping) or metrics.keys() & {"loss", "step"}:
-            raise PinnionError("The loss's second result must be a dict of metrics, none of them named 'loss' or 'step'.")
+            raise PinnionError(
+                "The loss's second result must be a dict of metrics, none of them named 'loss' or 'step'."
+            )
         rows = next((a.shape[:1] for a, spec in zip(arrays, self._batch.values(), strict=True) if spec.rows), ())
         columns = []
         for name, value in {"loss": loss, **metrics}.items():
@@ -89,14 +95,18 @@ class _Objective:
             if jnp.iscomplexobj(value):
                 raise PinnionError(f"'{name}' is complex, and must be real. Use jnp.abs(error) ** 2.")
             if jnp.shape(value) not in (rows, (*rows, 1)):
-                wanted = "one number for each row: reduce over the other axes, as in .mean(axis=-1)" if rows else "a scalar"
+                wanted = (
+                    "one number for each row: reduce over the other axes, as in .mean(axis=-1)" if rows else "a scalar"
+                )
                 shape = f"{jnp.shape(value)}" + (f" for {rows[0]} rows" if rows else "")
                 raise PinnionError(f"'{name}' has shape {shape}. It must be {wanted}.")
             columns.append(jnp.reshape(value, rows).astype(self.dtype))
         self.reports = ["loss", *metrics]
         return jnp.stack(columns, -1), changes()
 
-    def totals(self, params: Any, state: Arrays, arrays: list[jax.Array], work: jax.Array) -> tuple[jax.Array, tuple[jax.Array, Arrays]]:
+    def totals(
+        self, params: Any, state: Arrays, arrays: list[jax.Array], work: jax.Array
+    ) -> tuple[jax.Array, tuple[jax.Array, Arrays]]:
         """The loss summed over the first `work[0]` rows, whose first has the index `work[1]`; then all sums, and changes."""
         state = {**state, **self._network.params.flatten(params)}
         count, first = work
@@ -109,11 +119,15 @@ class _Objective:
 
             def one_row(index: jax.Array, *row: jax.Array) -> tuple[jax.Array, Arrays]:
                 keys = {name: _fold(state[name], first + index) for name in self._keys}
-                values, changes = self._evaluate(state | keys, [a[None] if rows else a for a, rows in zip(row, has_rows, strict=True)])
+                values, changes = self._evaluate(
+                    state | keys, [a[None] if rows else a for a, rows in zip(row, has_rows, strict=True)]
+                )
                 return values[0], {name: value for name, value in changes.items() if name.startswith("random/")}
 
             if self._keys:  # a row's noise depends on its index alone, whatever the tiles, threads and ranks
-                values, changes = jax.vmap(one_row, [0, *(0 if rows else None for rows in has_rows)], (0, None))(index, *arrays)
+                values, changes = jax.vmap(one_row, [0, *(0 if rows else None for rows in has_rows)], (0, None))(
+                    index, *arrays
+                )
             else:
                 values, changes = self._evaluate(state, arrays)
             if changed := [name for name in changes if not name.startswith("random/")]:
@@ -132,7 +146,10 @@ class _Objective:
 
         def tile(index: Any) -> tuple[tuple[Any, jax.Array], Arrays]:
             start = jnp.asarray(index * call.tile, call.work.dtype)
-            cut = [jax.lax.dynamic_slice_in_dim(a, start, call.tile) if rows else a for a, rows in zip(arrays, has_rows, strict=True)]
+            cut = [
+                jax.lax.dynamic_slice_in_dim(a, start, call.tile) if rows else a
+                for a, rows in zip(arrays, has_rows, strict=True)
+            ]
             gradient, (totals, changes) = differentiate(params, call.state, cut, call.work + jnp.stack([-start, start]))
             return (gradient, totals), changes
 
@@ -215,7 +232,9 @@ class _Update:
         for name, weights in self._params.initial.items():
             shape = Array(weights.shape, weights.dtype.name).stored.shape
             part = mean[start : (start := start + math.prod(shape))].reshape(shape)
-            leaves[name] = (jax.lax.complex(part[..., 0], part[..., 1]) if np.iscomplexobj(weights) else part).astype(weights.dtype)
+            leaves[name] = (jax.lax.complex(part[..., 0], part[..., 1]) if np.iscomplexobj(weights) else part).astype(
+                weights.dtype
+            )
         gradient, params = self._params.unflatten(leaves), self._params.unflatten(state)
         if "value_fn" in extra:
             extra["grad"] = gradient

@@ -22,11 +22,15 @@ class NamedTree:
         if len(set(self.names)) < len(self.names):
             twice = next(name for name in self.names if self.names.count(name) > 1)
             raise PinnionError(f"Two arrays of the model would both be named '{twice}'. Rename one.")
-        self._keys = {n: jax.random.key_impl(leaf) for n, (_, leaf) in zip(self.names, leaves, strict=True) if is_key(leaf)}
+        self._keys = {
+            n: jax.random.key_impl(leaf) for n, (_, leaf) in zip(self.names, leaves, strict=True) if is_key(leaf)
+        }
         self.initial = {name: np.array(leaf) for name, leaf in self.flatten(tree).items()}
         for leaf_name, array in self.initial.items():
             if array.dtype.name not in DTYPES:
-                raise PinnionError(f"'{leaf_name}' holds {array.dtype}, which cannot be state. Use {', '.join(DTYPES)}.")
+                raise PinnionError(
+                    f"'{leaf_name}' holds {array.dtype}, which cannot be state. Use {', '.join(DTYPES)}."
+                )
 
     def flatten(self, tree: Any) -> dict[str, Any]:
         leaves = zip(self.names, jax.tree.leaves(tree), strict=True)
@@ -42,7 +46,9 @@ class NamedTree:
 
 def joined(prefix: str, path: tuple[Any, ...]) -> str:
     """A leaf's name, such as "params/layers/0/kernel". The attribute in which an NNX variable keeps its value is left out."""
-    keys = [key for key in path if key not in (jax.tree_util.GetAttrKey("value"), jax.tree_util.GetAttrKey("raw_value"))]
+    keys = [
+        key for key in path if key not in (jax.tree_util.GetAttrKey("value"), jax.tree_util.GetAttrKey("raw_value"))
+    ]
     return "/".join(filter(None, [prefix, jax.tree_util.keystr(tuple(keys), simple=True, separator="/")]))
 
 

@@ -54,7 +54,8 @@ def tiles(kind: Kind, family: Family, cost: RowCost) -> list[tuple[int, int]]:
 
 def cpu_flags() -> list[list[str]]:
     """Flags for CPU code, best first. A program that does not compile with one set is tried with the next."""
-    return [["--iree-opt-level=O2", "--iree-llvmcpu-stack-allocation-limit=1048576"]]
+    safe = ["--iree-llvmcpu-stack-allocation-limit=1048576"]
+    return [["--iree-opt-level=O2", *safe], safe]  # O2's fusion breaks some loops ("does not dominate this use")
 
 
 def _power_of_two(size: float, least: int, most: int) -> int:

@@ -65,7 +65,11 @@ def as_array(device: Device, name: str, value: Any) -> Given:
         if value._device is device:
             return value
         # Another model's array is in the memory of another IREE device, even on the same hardware.
-        return from_dlpack(device, value) if value.device == device.name and device.backend != "vulkan" else np.asarray(value)
+        return (
+            from_dlpack(device, value)
+            if value.device == device.name and device.backend != "vulkan"
+            else np.asarray(value)
+        )
     if on_a_gpu(value):
         return from_dlpack(device, value)
     if hasattr(value, "mask") and np.ma.is_masked(value):
@@ -73,7 +77,9 @@ def as_array(device: Device, name: str, value: Any) -> Given:
     try:
         return np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
-        raise PinnionError(f"'{name}' is not an array ({error}). Give a NumPy array, or lists of equal length.") from None
+        raise PinnionError(
+            f"'{name}' is not an array ({error}). Give a NumPy array, or lists of equal length."
+        ) from None
 
 
 def _check_conversion(name: str, array: Given, expected: Array) -> None:
@@ -84,7 +90,9 @@ def _check_conversion(name: str, array: Given, expected: Array) -> None:
         )
     wanted = np.dtype(expected.dtype)
     if array.dtype.kind not in _KINDS:
-        raise PinnionError(f"'{name}' holds {array.dtype} and not numbers, where {expected} is expected. Convert it first.")
+        raise PinnionError(
+            f"'{name}' holds {array.dtype} and not numbers, where {expected} is expected. Convert it first."
+        )
     if array.size and _KINDS[array.dtype.kind] > _KINDS[wanted.kind]:
         raise PinnionError(
             f"'{name}' is {_KIND_NAMES[_KINDS[array.dtype.kind]]} ({array.dtype}), where {expected} is expected. "

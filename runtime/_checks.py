@@ -50,7 +50,9 @@ def verify(folder: Path, manifest: Manifest, module: Module) -> dict[str, float]
             storage = [device.allocate(answer.nbytes) for answer in case.answers if function.name in mapped]
             results = context.call(function, [*map(device.upload, case.inputs), *storage])
             errors[function.name] = 0.0
-            for slot, result, answer, allowed in zip(function.outputs, results, case.answers, case.tolerances, strict=True):
+            for slot, result, answer, allowed in zip(
+                function.outputs, results, case.answers, case.tolerances, strict=True
+            ):
                 error = largest_error(device.peek(result, answer.shape, answer.dtype.name), answer)
                 if error > allowed:
                     raise PinnionError(

@@ -40,7 +40,9 @@ def parse(device: str) -> tuple[str, int | None]:
     """A device's back end and index."""
     match = re.fullmatch(r"(cpu)|(cuda|hip|rocm|vulkan)(?::(\d+))?", device) if isinstance(device, str) else None
     if match is None:
-        raise PinnionError(f"Unknown device {device!r}. Use 'cpu', 'cuda', 'hip' or 'vulkan', or an index as in 'cuda:1'.")
+        raise PinnionError(
+            f"Unknown device {device!r}. Use 'cpu', 'cuda', 'hip' or 'vulkan', or an index as in 'cuda:1'."
+        )
     return (match[1] or match[2]).replace("rocm", "hip"), None if match[3] is None else int(match[3])
 
 
@@ -145,7 +147,7 @@ class Device:
             commands.copy(source, target, source_offset, target_offset, nbytes)
         commands.end()
         done = self.hal.create_semaphore(0)
-        self.hal.queue_execute([commands], [], [(done, 1)])
+        self.hal.queue_execute(commands, [], [(done, 1)])
         done.wait(1)
 
 

@@ -50,7 +50,9 @@ class DeviceArray:
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_DEVICES[self._device.backend], self._device.index
 
-    def __dlpack__(self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None) -> Any:
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
+    ) -> Any:
         """Every call has finished before it returns, so no stream needs to wait."""
         if self._device.backend == "vulkan" or copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError(f"DLPack cannot give this array of {self.device} in that way. Use np.asarray(array).")

@@ -53,14 +53,18 @@ class Model:
     arrays if an input is one, or the arrays given as `out`.
     """
 
-    def __init__(self, path: Path, manifest: Manifest, module: Module, threads: int, state: Mapping[str, np.ndarray]) -> None:
+    def __init__(
+        self, path: Path, manifest: Manifest, module: Module, threads: int, state: Mapping[str, np.ndarray]
+    ) -> None:
         self.path, self.manifest = path.absolute(), manifest
         self._device = module.device
         self._workers = Workers(module, threads)
         self._session = Session(manifest, self._workers)
         self._session.write(state)
         self._tiles = {
-            name: Tiles(self._workers, entry) for name, entry in manifest.entries.items() if entry.stages[0].kind == "map"
+            name: Tiles(self._workers, entry)
+            for name, entry in manifest.entries.items()
+            if entry.stages[0].kind == "map"
         }
 
     def __repr__(self) -> str:
@@ -98,6 +102,12 @@ class Model:
         """Each row's Jacobian, of shape (n, *output, *input); `[output][input]` where there are several."""
         return self._evaluate("jacobian", args, kwargs, out)
 
+    def call(self, entry: str, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        """Any entry point that does not train, by name, such as a PINN's "residual"."""
+        if self._entry(entry).returns == "report" or entry == "gradient":
+            raise PinnionError(f"'{entry}' changes the state. Use the method {entry}().")
+        return self._evaluate(entry, args, kwargs, out)
+
     def put(self, array: Any, dtype: Any = None) -> DeviceArray:
         """Copy an array to the model's device, from the host or by DLPack from the same GPU."""
         with self._device.turn:
@@ -110,11 +120,11 @@ class Model:
             given = _arguments.checked(self._device, "array", np.asarray(given), Array(given.shape, name))
             return upload(self._device, np.asarray(given, name))
 
-    def kernel(self) -> Any:
-        """The model for one row, as a function that a Numba `@njit` loop can call. Needs the `inline` target."""
+    def kernel(self, entry: str = "predict") -> Any:
+        """`predict` or `jacobian` for one row, as a function for a Numba `@njit` loop. Needs the `inline` target."""
         from . import _kernel
 
-        return _kernel.kernel(self)
+        return _kernel.kernel(self, entry)
 
     def flat_weights(self) -> np.ndarray:
         """The present weights, in the layout that the `inline` target's functions take."""
@@ -234,17 +244,21 @@ class Model:
             raise PinnionError(f"'{self.manifest.name}' has no entry point '{name}' (it has: {has}). {remedy}.")
         return self.manifest.entries[name]
 
-    def _bind(self, name: str, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[dict[str, Given], int | None]:
+    def _bind(
+        self, name: str, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[dict[str, Given], int | None]:
         with self._device.turn:
             return _arguments.bind(self._device, name, entry, args, kwargs)
 
-    def _begin(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any], comm: Any) -> tuple[Batch, Ranks | None]:
+    def _begin(
+        self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any], comm: Any
+    ) -> tuple[Batch, Ranks | None]:
         """Check a step's inputs, on every rank at once."""
         if comm is None:
             inputs, rows = self._bind("step", entry, args, kwargs)
             ranks, first_row, all_rows = None, 0, rows
         else:
-            if all(stage.kind == "once" for stage in entry.stages):
+            if entry.inputs and all(stage.kind == "once" for stage in entry.stages):
                 raise PinnionError("This program's optimiser cannot share a step between ranks. Leave out comm.")
             ranks, inputs, rows = Ranks(comm), {}, None
 

@@ -18,7 +18,9 @@ class Context:
     """What one thread needs to call a module's functions."""
 
     def __init__(self, module: Module) -> None:
-        self._vm = iree.VmContext(module.instance, [iree.create_hal_module(module.instance, module.device.hal), module.vm])
+        self._vm = iree.VmContext(
+            module.instance, [iree.create_hal_module(module.instance, module.device.hal), module.vm]
+        )
         self._module = module.vm
         self._device = module.device.name
         self._functions: dict[str, Any] = {}

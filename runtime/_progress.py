@@ -67,7 +67,9 @@ class Progress:
         if self._terminal:
             line = "\r\x1b[K" + (line if last else line[: shutil.get_terminal_size().columns - 1])
         with self._lock, contextlib.suppress(OSError):  # a full disk or a closed pipe must not end a run
-            self._next = time.monotonic() + (_TERMINAL_INTERVAL if self._terminal else min(max(elapsed, 1), _LOG_INTERVAL))
+            self._next = time.monotonic() + (
+                _TERMINAL_INTERVAL if self._terminal else min(max(elapsed, 1), _LOG_INTERVAL)
+            )
             self._shown = self._news
             print(line, end="" if self._terminal and not last else "\n", file=sys.stderr, flush=True)
 

@@ -48,7 +48,9 @@ class Ranks:
                 raise PinnionError(f"Rank {rank} failed, so all ranks stop. {failure}")
         return [result for result, _ in results]
 
-    def sum(self, job: Callable[[], Sequence[np.ndarray]], like: Sequence[tuple[tuple[int, ...], str]]) -> list[np.ndarray]:
+    def sum(
+        self, job: Callable[[], Sequence[np.ndarray]], like: Sequence[tuple[tuple[int, ...], str]]
+    ) -> list[np.ndarray]:
         """The sums over ranks of the arrays that `job` gives, in one reduction whose last number counts failures."""
         edges = np.cumsum([0, *(np.prod(shape, dtype=int) for shape, _ in like)])
         local = np.zeros(edges[-1] + 1)

@@ -34,7 +34,9 @@ class Stages:
         self._workers, self._entry = workers, entry
         self._device = workers.module.device
 
-    def run(self, stages: Iterable[Stage], state: Mapping[str, View], batch: Batch, ranks: Ranks | None = None) -> Slots:
+    def run(
+        self, stages: Iterable[Stage], state: Mapping[str, View], batch: Batch, ranks: Ranks | None = None
+    ) -> Slots:
         slots = dict(state)
         for name, given in batch.inputs.items():
             if not (array := self._entry.inputs[name]).rows:

@@ -36,7 +36,8 @@ class Tiles:
         parts = max(1, min(self._workers.threads, rows // largest))
         share = -(-rows // (parts * largest)) * largest
         self._workers.share(
-            parts, lambda context, part: run(context, state, inputs, outputs, part * share, min(rows, (part + 1) * share))
+            parts,
+            lambda context, part: run(context, state, inputs, outputs, part * share, min(rows, (part + 1) * share)),
         )
 
     def _plan(self, start: int, stop: int) -> Iterator[tuple[Function, int, int]]:
@@ -53,7 +54,13 @@ class Tiles:
             start += function.rows
 
     def _run_on_host(
-        self, context: Context, state: State, inputs: Mapping[str, Given], outputs: Mapping[str, Given], start: int, stop: int
+        self,
+        context: Context,
+        state: State,
+        inputs: Mapping[str, Given],
+        outputs: Mapping[str, Given],
+        start: int,
+        stop: int,
     ) -> None:
         for function, first, count in self._plan(start, stop):
             tile = context.prepared.get(function.name)
@@ -72,7 +79,13 @@ class Tiles:
                 outputs[name][first : first + count] = staged[:count]  # type: ignore[index]
 
     def _run_on_device(
-        self, context: Context, state: State, inputs: Mapping[str, Given], outputs: Mapping[str, Given], start: int, stop: int
+        self,
+        context: Context,
+        state: State,
+        inputs: Mapping[str, Given],
+        outputs: Mapping[str, Given],
+        start: int,
+        stop: int,
     ) -> None:
         device, arrays, values = self._device, self._entry.inputs, self._entry.values
         slots = dict(state)

@@ -24,7 +24,9 @@ def chunk(device: Device, given: Given, array: Array, function: Function, start:
         if given.shape[0] == count == function.rows:
             return given._view
         source, target, row = given._view.get_buffer(), device.allocate(function.rows * array.nbytes), array.nbytes
-        device.copy((source, start * row, target, at * row, min(count, padded - at) * row) for at in range(0, padded, count))
+        device.copy(
+            (source, start * row, target, at * row, min(count, padded - at) * row) for at in range(0, padded, count)
+        )
         return device.view(target, shape, dtype)
     view, stored = device.empty_mapped(shape, dtype) if device.family == "cpu" else (None, np.empty(shape, dtype))
     rows = from_stored(stored, array.dtype)
