@@ -9,7 +9,8 @@ import importlib.metadata
 import re
 import signal
 import subprocess
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from iree.compiler.tools.binaries import find_tool
@@ -30,13 +31,31 @@ class CompileError(PinnionError):
 
 def run(text: str, flags: Sequence[str]) -> bytes:
     """Compile a module with `FLAGS` and `flags`, which must name the CPU: the cache may be shared between machines."""
+    return _cached(text, flags, lambda log: invoke(text, flags, log=log))
+
+
+def run_for_object(text: str, flags: Sequence[str]) -> tuple[bytes, bytes]:
+    """`run` for static linking: its output, and the object file that it writes beside it (empty if it has no kernels)."""
+
+    def both(log: str) -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / "kernels.o"
+            output = invoke(text, [*flags, f"--iree-llvmcpu-static-library-output-path={path}"], log=log)
+            return len(output).to_bytes(8) + output + (path.read_bytes() if path.exists() else b"")
+
+    data = _cached(text, flags, both)
+    end = 8 + int.from_bytes(data[:8])
+    return data[8:end], data[end:]
+
+
+def _cached(text: str, flags: Sequence[str], make: Callable[[str], bytes]) -> bytes:
     key = hashlib.sha256("\0".join([version(), *FLAGS, *flags, text]).encode()).hexdigest()
     cached = cache_folder() / "modules" / key
     with contextlib.suppress(OSError):
         data = cached.read_bytes()
         if data[:32] == hashlib.sha256(data[32:]).digest():
             return data[32:]
-    output = invoke(text, flags, log=key[:16])
+    output = make(key[:16])
     remember(cached, hashlib.sha256(output).digest() + output)
     return output
 

@@ -49,6 +49,11 @@ def named(name: str) -> Cpu:
     return Cpu(name, machine, tuple(sorted(f for f in _cpu.FEATURES if f"+{f}" in features[1].split(","))))
 
 
+def own_level() -> Cpu:
+    """The newest level of this architecture that runs here. Unlike "host", it suits other makers' processors too."""
+    return next((cpu for name in _levels() if (cpu := named(name)).runs_here), None) or named("baseline")
+
+
 def _host() -> Cpu:
     """By name and never as "host", so that a cache or an artifact means the same on another machine."""
     levels = _levels()

@@ -30,8 +30,8 @@ _FORTRAN_WORDS = """
 # An artifact's name also gives NAME.h, libNAME.a, NAME_t and a Fortran module, which must not hide the system's own.
 _SYSTEM_WORDS = """
     alloca c cpuid ctype dl endian fcntl features fenv gcc gfortran gomp inttypes limits locale m malloc math memory mpi
-    omp omp_lib pthread rt sched setjmp signal stdarg stdatomic stdbool stddef stdint stdio stdlib string strings threads
-    time unistd util wchar
+    omp omp_lib pthread rt sched setjmp signal stdarg stdatomic stdbool stddef stdint stdio stdlib string strings
+    threads time unistd util wchar
     blkcnt blksize caddr clock clockid cookie_io_functions daddr dev div error fexcept fpos fsid gid id ino int8 int16
     int32 int64 intmax intptr key ldiv lldiv loff max_align mbstate mode nlink off pid ptrdiff quad sigset ssize stack
     timer ucontext uid uint8 uint16 uint32 uint64 uintmax uintptr useconds wint

@@ -1,0 +1,67 @@
+"""The `native` target: a library for C and Fortran that needs only libc and libm.
+
+IREE gives the kernels as an object file and the host schedule as text (`_kernels`). The schedule becomes C (`_hal`,
+`_memory`, `_schedule`), and the manifest becomes tables (`_tables`) and typed calls (`_interface`). The support code in
+`templates/` runs the tables as `pinnion.runtime` would, and is compiled into each library with the artifact's name.
+"""
+
+from __future__ import annotations
+
+import tempfile
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from pinnion.runtime import _checkpoint, _checks
+from pinnion.runtime._format import STATE, Manifest, Target
+
+from .. import _cpus, _identifiers
+from . import _kernels, _sources, _tiles
+from ._workshop import Workshop
+
+__all__ = ["build"]
+
+
+def build(folder: Path, manifest: Manifest, cpu: str | None) -> Target:
+    """Add native/ to `folder`, and check it. With no `cpu`, it is for any processor with this one's vector instructions."""
+    target = _cpus.named(cpu) if cpu else _cpus.own_level()
+    name = _identifiers.prefix(manifest.name)
+    staged = {f.name for entry in manifest.entries.values() for stage in entry.stages for f in stage.functions}
+    cases = [case for case in _checks.cases(folder, manifest, "cpu") if case.function.name in staged]
+    tiles = [case for case in cases if case.entry is manifest.entries.get("predict") and case.function.rows]
+    if not target.runs_here:
+        slower = ", and predict takes one row at a time, so that its bits cannot depend on the batch" * bool(tiles)
+        warnings.warn(
+            f"This machine cannot run {target.name} code, so the native library is not checked{slower}. Rebuild it on "
+            f"such a machine, or at least call {name}_verify there.",
+            stacklevel=5,
+        )
+        cases = _without(cases, tiles[1:])
+
+    with tempfile.TemporaryDirectory(dir=folder) as temporary:
+        workshop = Workshop(Path(temporary), name)
+        kernels = _kernels.compile_for(target.name, folder, manifest, [case.function for case in cases], name)
+        state = _checkpoint.read(folder / STATE, manifest)
+
+        def make(cases: Sequence[_checks.Case]) -> None:
+            _sources.write(workshop.folder, name, manifest, target, kernels, state, cases)
+            workshop.make()
+
+        make(cases)
+        if target.runs_here and tiles:
+            kept = _tiles.that_agree(workshop, manifest, tiles, state)
+            if dropped := [case for case in tiles if case.function not in kept]:
+                make(_without(cases, dropped))
+        if target.runs_here:
+            workshop.check()
+
+        (folder / "native").mkdir()
+        files = [f"{name}.h", f"{name}.f90", f"lib{name}.a", f"lib{name}.so", f"{name}Config.cmake", f"{name}.pc"]
+        for file in files:
+            (workshop.folder / file).rename(folder / "native" / file)
+    paths = tuple(f"native/{file}" for file in files)
+    return Target(f"native:{target.name}", paths, target.machine, target.features, kernels.flags)
+
+
+def _without(cases: Sequence[_checks.Case], dropped: Sequence[_checks.Case]) -> list[_checks.Case]:
+    return [case for case in cases if case.function not in [other.function for other in dropped]]

@@ -1,0 +1,215 @@
+"""The calls that a library offers in C and Fortran, worked out from the manifest."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from pinnion.runtime._format import REPORT, Array, Entry, Manifest
+
+from .._identifiers import Scope, comment
+
+
+class Status(NamedTuple):
+    name: str
+    internal: str  # its name in the support code
+    message: str
+
+
+# Numbered from 1. Programs test for these numbers, so new ones go at the end.
+STATUSES = (
+    Status("HANDLE", "HANDLE_MISSING", "The handle is null. Open it first, and check that open succeeded."),
+    Status(
+        "ARGUMENT", "ARGUMENT", "An array is a null pointer, or has a wrong type or value. See the handle's detail."
+    ),
+    Status(
+        "SHAPE", "SHAPE", "An array has the wrong shape or number of rows. The handle's detail gives the right one."
+    ),
+    Status("NAME", "NAME", "The state has no array of that name. The header lists the names."),
+    Status("MEMORY", "MEMORY", "There is not enough memory. Open fewer handles, or raise the job's limit."),
+    Status(
+        "CPU",
+        "CPU",
+        "This CPU lacks features that the library was built to use: {cpu}. Rebuild it for this CPU, or for an older one such as native:x86-64-v2.",
+    ),
+    Status(
+        "FILE", "FILE_ACCESS", "The checkpoint's file cannot be read or written. Check the path and the free space."
+    ),
+    Status("DAMAGED", "DAMAGED", "The checkpoint is damaged. Copy it again, or use an earlier one."),
+    Status("FOREIGN", "FOREIGN", "The checkpoint is of another model or format. Use one saved from this model."),
+    Status(
+        "NOT_FINITE", "NOT_FINITE", "A step gave NaN or infinity, and was undone. The handle's detail names the term."
+    ),
+    Status("WRONG_ANSWER", "WRONG_ANSWER", "The library disagrees with JAX on a check vector. Do not use it."),
+    Status("KERNEL", "KERNEL", "A compiled kernel is missing or has failed. Build the library again."),
+)
+
+_OWN_CALLS = (
+    *("open", "share", "close", "message", "detail", "verify", "save", "restore", "save_buffer", "restore_buffer"),
+    *("state_size", "get_state", "set_state", "get_state_float", "set_state_float", "t", "array_t", "handle"),
+    *("checkpoint_bytes", "loss_count", "eval", "eval_jacobian", "weights", "inline"),
+)
+_OWN_PARAMETERS = ("net", "n", "stat", "errmsg", "points_first")
+
+_SUMMARIES = {
+    "predict": "Evaluate the model.",
+    "jvp": "Each output's tangent, from the inputs and a tangent for each.",
+    "vjp": "Each input's cotangent, from the inputs and a cotangent for each output.",
+    "jacobian": "The derivative of each output with respect to each input.",
+    "step": "Take one training step, and give the losses from before it. A step that is not finite is undone.",
+    "gradient": "The first half of a step: the gradient, summed over the rows, and how many rows there were. Add up "
+    "both over all ranks, and give the sums to apply.",
+    "apply": "The second half of a step: update the weights from a summed gradient and its count of rows.",
+}
+
+_SINGLE = {"float64": "float32", "complex128": "complex64"}
+_DOUBLE = {single: double for double, single in _SINGLE.items()}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One array of a call, as the caller holds it."""
+
+    name: str
+    value: str  # which of the entry point's values it is
+    array: Array
+    output: bool
+    optional: bool = False
+
+    @property
+    def rank(self) -> int:
+        return len(self.array.shape) + self.array.rows
+
+    @property
+    def code(self) -> int:
+        """Its type, as the library takes it."""
+        return {"float32": 1, "float64": 2}.get(self.array.stored.dtype, 0)
+
+    @property
+    def by_value(self) -> bool:
+        return not self.output and not self.array.rows and not self.array.stored.shape
+
+    @property
+    def c_type(self) -> str:
+        dtype = self.array.stored.dtype
+        element = {"float16": "uint16_t", "float32": "float", "float64": "double"}.get(dtype, f"{dtype}_t")
+        return f"{element} " if self.by_value else f"{element} *" if self.output else f"const {element} *"
+
+    @property
+    def fortran_type(self) -> str:
+        dtype = self.array.dtype
+        if self.code:
+            return f"{'complex' if dtype.startswith('complex') else 'real'}({self._fortran_kind})"
+        return "logical(c_bool)" if dtype == "bool" else f"integer(c_int{dtype.lstrip('floatuin')}_t)"
+
+    @property
+    def fortran_nan(self) -> str:
+        nan = f"nan_{self._fortran_kind}_"
+        return "" if not self.code else f"({nan}, {nan})" if self.array.dtype.startswith("complex") else nan
+
+    @property
+    def fortran_shape(self) -> str:
+        sizes = [*map(str, reversed(self.array.shape)), *["n"] * self.array.rows]
+        return f"({', '.join(sizes)})" if sizes else ""
+
+    @property
+    def _fortran_kind(self) -> str:
+        return "c_float" if self.code == 1 else "c_double"
+
+
+class Variant(NamedTuple):
+    """One specific procedure of a generic Fortran call."""
+
+    name: str
+    parameters: tuple[Parameter, ...]
+    one_row: bool
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    label: str  # the entry point's own name
+    parameters: tuple[Parameter, ...]
+    reports: tuple[str, ...]
+
+    @property
+    def summary(self) -> str:
+        return _SUMMARIES.get(self.label, f"The entry point '{comment(self.label)}'.")
+
+    @property
+    def rows(self) -> bool:
+        return any(parameter.array.rows for parameter in self.parameters)
+
+    @property
+    def has_strided(self) -> bool:
+        return any(parameter.rank for parameter in self.parameters if parameter.value != REPORT)
+
+    @property
+    def in_c(self) -> dict[str, tuple[Parameter, ...]]:
+        """The parameters of each typed C function, by the end of its name."""
+        double = self._converted(_DOUBLE)
+        return {"": self.parameters} | ({"_double": double} if double != self.parameters else {})
+
+    @property
+    def in_fortran(self) -> list[Variant]:
+        batches = list(dict.fromkeys([self.parameters, self._converted(_SINGLE), self._converted(_DOUBLE)]))
+        rows = [tuple(replace(p, array=replace(p.array, rows=False)) for p in batch) for batch in batches]
+        forms = [(batch, False) for batch in batches] + [(row, True) for row in rows if self.rows]
+        return [Variant(f"{self.name}_{i}_", *form) for i, form in enumerate(forms, 1)]
+
+    def _converted(self, dtypes: dict[str, str]) -> tuple[Parameter, ...]:
+        return tuple(
+            p
+            if p.value == REPORT
+            else replace(p, array=replace(p.array, dtype=dtypes.get(p.array.dtype, p.array.dtype)))
+            for p in self.parameters
+        )
+
+
+class Constant(NamedTuple):
+    name: str
+    value: int
+    meaning: str
+
+
+@dataclass(frozen=True)
+class Interface:
+    calls: tuple[Call, ...]
+    constants: tuple[Constant, ...]
+    axes: int  # the most that any array of a call has
+    state_rank: int  # the most axes that any array of the state has
+
+
+def describe(manifest: Manifest, prefix: str) -> Interface:
+    names = Scope(_OWN_CALLS)
+    reserved = (*_OWN_PARAMETERS, prefix, f"{prefix}_t", f"{prefix}_array_t")
+    calls = tuple(_call(names.add(label), label, entry, reserved) for label, entry in manifest.entries.items())
+
+    constants: dict[str, Constant] = {}
+    for call in calls:
+        for p in call.parameters:
+            if p.value == REPORT:
+                constants.setdefault("", Constant("loss_count", len(call.reports), "how many losses a step gives"))
+            elif p.array.shape and p.name not in constants:
+                meaning = f"elements in {'one row of ' * p.array.rows}{p.name}, of {call.name}"
+                name = names.add(f"{p.name}_size")[: 62 - len(prefix)]
+                constants[p.name] = Constant(name, math.prod(p.array.shape), meaning)
+    return Interface(
+        calls,
+        tuple({constant.name: constant for constant in reversed(constants.values())}.values())[::-1],
+        axes=max([2, *(parameter.rank for call in calls for parameter in call.parameters)]),
+        state_rank=max([1, *(len(array.stored.shape) for array in manifest.state.values())]),
+    )
+
+
+def _call(name: str, label: str, entry: Entry, reserved: tuple[str, ...]) -> Call:
+    training = entry.returns == "report"
+    scope = Scope((*reserved, *["losses"] * training))
+    parameters = [Parameter(scope.add(value), value, array, False) for value, array in entry.inputs.items()]
+    if not training:
+        suffix = {"jvp": "_tangent", "vjp": "_cotangent"}.get(label, "")
+        parameters += [Parameter(scope.add(key + suffix), key, array, True) for key, array in entry.outputs.items()]
+    elif entry.reports:
+        parameters.append(Parameter("losses", REPORT, Array((len(entry.reports),), "float64"), True, optional=True))
+    return Call(name, label, tuple(parameters), entry.reports)

@@ -1,0 +1,55 @@
+"""Runs IREE to get a program's CPU kernels as an object file, and its host schedule as text."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pinnion.runtime._format import Function, Manifest
+
+from .. import _compiler, _stablehlo, _targets
+
+_FLAGS = (
+    "--iree-llvmcpu-link-embedded=false",
+    "--iree-llvmcpu-link-static",
+    "--iree-llvmcpu-debug-symbols=false",
+    "--compile-to=hal",
+    # Commands are then recorded where they run, with their real buffers.
+    "--iree-hal-indirect-command-buffers=false",
+    "--iree-hal-memoization=false",
+)
+
+
+@dataclass(frozen=True)
+class Kernels:
+    schedule: str
+    code: bytes  # empty if the program only copies
+    flags: tuple[str, ...]
+
+
+def symbol(prefix: str, function: Function) -> str:
+    """A function's name in the schedule.
+
+    IREE names the object's one global symbol after the module or, if there is a single kernel, after its function.
+    Both have the artifact's name, so that several artifacts link into one program.
+    """
+    return f"{prefix}_run_{function.name}_"
+
+
+def compile_for(cpu: str, folder: Path, manifest: Manifest, functions: Sequence[Function], prefix: str) -> Kernels:
+    texts = {symbol(prefix, function): _stablehlo.read(folder, function) for function in functions}
+    in_place = {symbol(prefix, function): function for function in manifest.mapped().values()}
+    text = _stablehlo.join(texts, in_place, f"{prefix}_kernels")
+
+    def attempt(flags: Sequence[str]) -> Kernels:
+        schedule, code = _compiler.run_for_object(text, [*flags, *_FLAGS])
+        return Kernels(schedule.decode(), code, (*flags, *_FLAGS))
+
+    *hopeful, safe = _targets.flags(f"cpu:{cpu}")
+    for flags in hopeful:
+        try:
+            return attempt(flags)
+        except _compiler.CompileError:
+            continue
+    return attempt(safe)

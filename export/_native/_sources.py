@@ -1,0 +1,96 @@
+"""Writes a library's sources from their templates."""
+
+from __future__ import annotations
+
+import shutil
+import textwrap
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import jinja2
+import numpy as np
+
+from pinnion.runtime._checks import Case
+from pinnion.runtime._format import Manifest
+
+from .._cpus import Cpu
+from .._identifiers import c_string, comment
+from . import _hal, _interface, _kernels, _processor, _schedule, _tables
+from ._blob import Blob
+
+_TEMPLATES = Path(__file__).with_name("templates")
+_FORTRAN_LINE = 132
+
+_ENVIRONMENT = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(_TEMPLATES),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+_ENVIRONMENT.filters.update(c_string=c_string, comment=comment)
+
+
+def write(
+    folder: Path,
+    name: str,
+    manifest: Manifest,
+    cpu: Cpu,
+    kernels: _kernels.Kernels,
+    state: Mapping[str, np.ndarray],
+    cases: Sequence[Case],
+) -> None:
+    """All that a library is compiled from, and its public files. It has the functions of `cases`, and starts from `state`."""
+    blob = Blob()
+    functions = [case.function for case in cases]
+    signatures = {
+        _kernels.symbol(name, case.function): _schedule.Signature(len(case.inputs), [a.nbytes for a in case.answers])
+        for case in cases
+    }
+    interface = _interface.describe(manifest, name)
+    tables = _tables.lay_out(manifest, interface.calls, {function.name for function in functions}, state, blob)
+    lacking = {"cpu": f"{cpu.name} ({', '.join(cpu.features)})"}
+    facts = {
+        "name": name,
+        "manifest": manifest,
+        "functions": functions,
+        "interface": interface,
+        "tables": tables,
+        "schedule": _schedule.translate(_hal.read(kernels.schedule), signatures, blob),
+        "checkpoint": _tables.checkpoint(tables.states, manifest.identity, blob),
+        "checks": _tables.checks(cases, tables, blob),
+        "processor": _processor.describe(cpu.name, cpu.machine, cpu.features),
+        "statuses": [status._replace(message=status.message.format(**lacking)) for status in _interface.STATUSES],
+    }
+
+    (folder / "internal").mkdir(exist_ok=True)  # apart, since the artifact's header may have any name
+    for support in _TEMPLATES.glob("*.[ch]"):
+        shutil.copyfile(support, folder / "internal" / support.name)
+    (folder / "blob.bin").write_bytes(blob.data)
+    if kernels.code:
+        (folder / "kernels.o").write_bytes(kernels.code)
+    (folder / "internal" / "model.h").write_text(_render("model.h", facts))
+    for source in ("schedule.c", "library.c", "checker.c"):
+        (folder / source).write_text(_render(source, facts))
+    (folder / f"{name}.h").write_text(_render("header.h", facts))
+    (folder / f"{name}.f90").write_text(_fit_fortran(_render("module.f90", facts)))
+    (folder / f"{name}Config.cmake").write_text(_render("package.cmake", facts))
+    (folder / f"{name}.pc").write_text(_render("package.pc", facts))
+
+
+def _render(template: str, facts: Mapping[str, object]) -> str:
+    return _ENVIRONMENT.get_template(f"{template}.jinja").render(facts)
+
+
+def _fit_fortran(source: str) -> str:
+    """Break the lines that are too long for standard Fortran. None has a string with a space in it."""
+    lines = []
+    for line in source.splitlines():
+        if len(line) > _FORTRAN_LINE:
+            margin = line[: len(line) - len(line.lstrip())]
+            is_comment = line.lstrip().startswith("!")
+            indent = margin + ("!     " if is_comment else "    ")
+            parts = textwrap.wrap(line, _FORTRAN_LINE - 12, subsequent_indent=indent, break_long_words=False)
+            line = ("\n" if is_comment else " &\n").join(parts)
+        lines.append(line)
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,68 @@
+/* Takes arrays from the Fortran module, which describes each with standard Fortran alone. */
+
+enum { ABSENT = -1 };
+
+typedef struct {
+    const char *data;
+    const char *next[MOST_AXES]; /* along each axis, the element after the first */
+    int64_t shape[MOST_AXES];
+    int type;
+} fortran_array;
+
+/* How Fortran's axes stand to ours. By default they are reversed, which puts the same bytes in the same order. */
+typedef struct {
+    bool points_first, one_row;
+} fortran_layout;
+
+static inline int fortran_rank(const array *kind, fortran_layout layout)
+{
+    return kind->rank - kind->pairs + (kind->rows && !layout.one_row);
+}
+
+/* The size that Fortran's axis `i` must have. */
+static inline int64_t fortran_size(const array *kind, fortran_layout layout, int64_t rows, int i)
+{
+    int ours = (layout.points_first ? i : fortran_rank(kind, layout) - 1 - i) - (kind->rows && !layout.one_row);
+    return ours < 0 ? rows : kind->shape[ours];
+}
+
+__attribute__((cold)) static int wrong_shape(handle *net, const entry *e, const array *kind, const fortran_array *given,
+                                             fortran_layout layout, int64_t rows)
+{
+    char found[24 * MOST_AXES] = "", wanted[24 * MOST_AXES] = "";
+    for (int i = 0; i < fortran_rank(kind, layout); i++) {
+        sprintf(found + strlen(found), "%s%" PRId64, i ? ", " : "", given->shape[i]);
+        sprintf(wanted + strlen(wanted), "%s%" PRId64, i ? ", " : "", fortran_size(kind, layout, rows, i));
+    }
+    return fail(net, SHAPE, "%s needs '%.200s' with the shape (%s), not (%s).%s", e->name, kind->name, wanted, found,
+                e->rows && !layout.one_row && !layout.points_first ? " For x(point, feature), pass points_first=.true." : "");
+}
+
+static inline int run_from_fortran(handle *net, const entry *e, const fortran_array *given, fortran_layout layout)
+{
+    if (!net) return HANDLE_MISSING;
+    view arrays[MOST_PARAMETERS];
+    int64_t strides[MOST_PARAMETERS][MOST_AXES], rows = layout.one_row ? 1 : e->rows ? -1 : 0;
+    for (int p = 0; p < e->parameter_count; p++, given++) {
+        const array *kind = e->parameters[p].value;
+        arrays[p] = given->type == ABSENT ? (view){0} : (view){given->data, given->type, NULL};
+        if (given->type == ABSENT) continue;
+
+        int rank = fortran_rank(kind, layout), skipped = kind->rows && layout.one_row;
+        if (rows < 0 && kind->rows) rows = given->shape[layout.points_first ? 0 : rank - 1];
+        int64_t width = dtype_bytes[given->type == DECLARED ? (int)kind->type : given->type] << kind->pairs;
+        int64_t packed = width;
+        strides[p][0] = 0;
+        for (int ours = rank - 1; ours >= 0; ours--) {
+            int i = layout.points_first ? ours : rank - 1 - ours;
+            if (given->shape[i] != fortran_size(kind, layout, rows, i)) return wrong_shape(net, e, kind, given, layout, rows);
+            int64_t bytes = given->data && given->shape[i] > 1 ? given->next[i] - given->data : packed;
+            if (bytes & (width - 1))
+                return fail(net, ARGUMENT, "The elements of '%.200s' are unevenly spaced. Pass a copy of it.", kind->name);
+            if (bytes != packed) arrays[p].strides = strides[p];
+            strides[p][ours + skipped] = bytes >> __builtin_ctzll(width);
+            packed *= given->shape[i];
+        }
+    }
+    return run_entry(net, e, rows, arrays);
+}

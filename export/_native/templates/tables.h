@@ -1,0 +1,105 @@
+/* The types of the tables that describe a program, and of a handle. They mirror pinnion.runtime._format. */
+#include <stdatomic.h>
+#include <stdbool.h>
+
+/* The first three are those of the public header. */
+typedef enum { DECLARED, F32, F64, F16, I8, I16, I32, I64, U8, U16, U32, U64 } dtype;
+
+static const unsigned char dtype_bytes[] = {0, 4, 8, 2, 1, 2, 4, 8, 1, 2, 4, 8};
+static const char *const dtype_names[] = {"", "F32", "F64", "F16", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64"};
+
+/* An array as compiled code holds it. If it has `rows`, `count`, `bytes` and `shape` are those of one row. */
+typedef struct {
+    const char *name;
+    dtype type;
+    bool rows;
+    bool pairs; /* complex: the last axis has the two parts */
+    int64_t count;
+    size_t bytes;
+    size_t offset; /* in a handle's values, or in a bank of the state */
+    int rank;
+    const int64_t *shape;
+} array;
+
+/* An argument or a result of a compiled function. */
+typedef struct {
+    enum { IN_STATE, IN_VALUES, IN_ROWS, IN_WORK } place;
+    int index;    /* in the state, or in the entry point's values */
+    int argument; /* for IN_ROWS, which of the caller's arrays has the rows */
+} slot;
+
+typedef struct {
+    compiled *code;
+    int64_t rows, tile;
+    int input_count, output_count;
+    const slot *inputs, *outputs;
+} function;
+
+typedef struct {
+    enum { ONCE, MAP, SUM, SPLIT } kind;
+    int64_t first, until, every;
+    int function_count;
+    const function *functions; /* smallest first */
+} stage;
+
+/* One of the arrays that the caller gives to an entry point. */
+typedef struct {
+    const array *value;
+    bool output, optional;
+    bool divisor; /* a count of rows, which must be positive */
+} parameter;
+
+typedef struct {
+    const char *name;
+    bool rows, writes_state;
+    const array *values;
+    int parameter_count;
+    const parameter *parameters;
+    int stage_count;
+    const stage *stages;
+    const array *report; /* for a training step: the losses, then the count of good steps */
+    const char *const *report_names;
+} entry;
+
+/* What JAX gave for one result of a compiled function. */
+typedef struct {
+    const char *name;
+    dtype type;
+    int64_t count;
+    size_t offset; /* in BLOB */
+    double tolerance;
+} answer;
+
+typedef struct {
+    const char *name;
+    compiled *code;
+    int input_count, storage_count, output_count;
+    const size_t *inputs;  /* offsets in BLOB */
+    const size_t *storage; /* for a function that is given a buffer for each result: offsets in a handle's values */
+    const answer *answers;
+} check;
+
+/* One of the caller's arrays. Without `strides`, it is packed. */
+typedef struct {
+    const void *data;
+    int type;
+    const int64_t *strides;
+} view;
+
+/* The state, which several handles may share. An array starts in BLOB. A change is written to whichever of the two
+   banks does not hold it, and takes effect by moving its pointer, so a failure changes nothing. */
+typedef struct {
+    atomic_int handles;
+    char *banks[2];
+    char *current[STATES + 1];
+} store;
+
+typedef struct HANDLE {
+    workspace context;
+    store *state;
+    char *values; /* the inputs, outputs and sums of the call in progress */
+    char *work;
+    char *pending[STATES + 1]; /* the state, with the changes of the call in progress */
+    void *memory;
+    char detail[1024];
+} handle;

@@ -1,0 +1,61 @@
+"""Users' names in generated source, and finding the C compiler."""
+
+import re
+import subprocess
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pinnion.export import _toolchain
+from pinnion.export._identifiers import Scope, c_string, comment, prefix
+from pinnion.runtime import PinnionError
+
+AWKWARD = ["", "int", "X", "x", "2m", "a__b", "_", "θ", "温度", 'a"\\b', "*/ x /*", "a\nb", "??/", "%s", "é1", "a" * 99]
+
+
+@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+@given(st.lists(st.text() | st.sampled_from(AWKWARD)))
+def test_identifiers_are_valid_and_distinct(names):
+    scope = Scope(["N"])
+    identifiers = [scope.add(name) for name in names]
+    assert len({"n", "int", *identifiers}) == len(names) + 2
+    for identifier in [*identifiers, *map(prefix, names)]:
+        assert re.fullmatch(r"[A-Za-z][A-Za-z0-9]*(_[A-Za-z0-9]+)*", identifier)
+        assert len(identifier) <= 34
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("closure", "closure"), ("Eddy-stress.v2", "Eddy_stress_v2"), ("m", "m_net"), ("3d", "net_3d"), ("θv", "theta_v")],
+)
+def test_a_name_changes_as_little_as_it_can(name, expected):
+    assert prefix(name) == expected
+
+
+def test_strings_and_comments_stay_text(tmp_path, require):
+    require("cc")
+    lines = "".join(f"/* {comment(name)} */ // {comment(name)}\nputs({c_string(name)});\n" for name in AWKWARD)
+    (tmp_path / "main.c").write_text(f"#include <stdio.h>\nint main(void) {{\n{lines}}}\n")
+    _toolchain.run([*_toolchain.compiler(), "-std=c99", "-Wall", "-Werror", "main.c"], tmp_path)
+    assert subprocess.check_output([tmp_path / "a.out"]).decode() == "".join(f"{name}\n" for name in AWKWARD)
+
+
+def test_cc_may_have_options(monkeypatch, require):
+    require("cc")
+    monkeypatch.setenv("CC", "cc -DNAME='a b'")
+    assert _toolchain.compiler()[1:] == ["-DNAME=a b"]
+
+
+@pytest.mark.parametrize(("setting", "cause"), [("", "none was found"), ("no-such-cc -O", "CC=no-such-cc -O names no")])
+def test_a_missing_compiler_says_what_to_install(monkeypatch, tmp_path, setting, cause):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CC", setting)
+    with pytest.raises(PinnionError, match=f"{cause}.*apt install gcc"):
+        _toolchain.compiler()
+
+
+def test_a_failed_compile_shows_the_compilers_words(tmp_path, require):
+    require("cc")
+    with pytest.raises(PinnionError, match=r"(?s)failed with status 1.*absent\.c"):
+        _toolchain.run([*_toolchain.compiler(), "absent.c"], tmp_path)
