@@ -41,7 +41,7 @@ def build(
 
 
 def build_for_device(program: Program, path: str | os.PathLike[str], device: str) -> Path:
-    """The quickest build that `runtime.load(path, device=device)` can run. For the CPU it leaves out the GPU's tiles."""
+    """The quickest build that runs on `device`. For the CPU it leaves out the GPU's tiles."""
     backend, _ = _device.parse(device)
     if backend == "cpu":
         return _build(program, Path(path), _targets.expand(["cpu:host"]), ("cpu",), False)

@@ -18,7 +18,13 @@ from iree.compiler.tools.binaries import find_tool
 from pinnion.runtime import PinnionError
 from pinnion.runtime._files import cache_folder, remember
 
-FLAGS = ("--iree-input-type=stablehlo", "--iree-input-demote-f64-to-f32=false")
+FLAGS = (
+    "--iree-input-type=stablehlo",
+    "--iree-input-demote-f64-to-f32=false",
+    # Weights are arguments, so there is little to fold, and folding it can take three times as long as all the rest.
+    "--iree-opt-const-eval=false",
+    "--iree-opt-const-expr-hoisting=false",
+)
 
 
 class CompileError(PinnionError):

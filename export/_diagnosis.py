@@ -1,4 +1,4 @@
-"""Which operation, on which of the user's lines, the compiler fails at. A crash does not say, so it is found by bisection."""
+"""The operation and the user's line at which the compiler fails. A crash does not say, so they are bisected for."""
 
 from __future__ import annotations
 

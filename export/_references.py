@@ -29,7 +29,7 @@ Slots = dict[str, np.ndarray]
 
 
 def sample(array: Array, rows: int, seed: int = 0, *, signed: bool = False) -> np.ndarray:
-    """Values that most models accept: reals between 0 and 1, and integers of 0 or 1. With `signed`, some rows are wider."""
+    """Values that most models accept: reals between 0 and 1, and integers 0 or 1. `signed` widens the odd rows."""
     random, shape = np.random.default_rng(seed), array.full_shape(rows)
     if np.dtype(array.dtype).kind not in "fc":
         return np.asarray(random.integers(0, 2, shape), array.dtype)

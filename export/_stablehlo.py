@@ -1,4 +1,4 @@
-"""The artifact's StableHLO: storing each function in the form that stays readable, and linking functions into a module."""
+"""The artifact's StableHLO: each function in the form that stays readable, and all linked into a module."""
 
 from __future__ import annotations
 

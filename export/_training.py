@@ -107,7 +107,7 @@ class _Objective:
     def totals(
         self, params: Any, state: Arrays, arrays: list[jax.Array], work: jax.Array
     ) -> tuple[jax.Array, tuple[jax.Array, Arrays]]:
-        """The loss summed over the first `work[0]` rows, whose first has the index `work[1]`; then all sums, and changes."""
+        """The loss summed over `work[0]` rows, counted from `work[1]`; then every report's sum, and the changes."""
         state = {**state, **self._network.params.flatten(params)}
         count, first = work
         if not self.has_rows:  # each rank draws its own noise, and the first draws that of plain Flax

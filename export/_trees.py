@@ -45,7 +45,7 @@ class NamedTree:
 
 
 def joined(prefix: str, path: tuple[Any, ...]) -> str:
-    """A leaf's name, such as "params/layers/0/kernel". The attribute in which an NNX variable keeps its value is left out."""
+    """A leaf's name, such as "params/layers/0/kernel", without the attribute that holds an NNX variable's value."""
     keys = [
         key for key in path if key not in (jax.tree_util.GetAttrKey("value"), jax.tree_util.GetAttrKey("raw_value"))
     ]

@@ -166,7 +166,7 @@ class Model:
         entry = self._entry("step")
         if entry.inputs:
             raise PinnionError(
-                f"fit() is for programs that draw their own points. Call step({', '.join(entry.inputs)}) with each batch."
+                f"fit() is for programs that draw their own points. Call step({', '.join(entry.inputs)}) instead."
             )
         _require_count("steps", steps, 0)
         _require_count("every", every, 1)
@@ -229,7 +229,7 @@ class Model:
         self._session.write(_checkpoint.read(path, self.manifest))
 
     def verify(self) -> dict[str, float]:
-        """Run the check vectors on this device, and raise if one fails. Gives each compiled function's relative error."""
+        """Run the check vectors on this device, and raise if one fails. Gives each function's relative error."""
         with self._device.turn:
             return _checks.verify(self.path, self.manifest, self._workers.module)
 

@@ -1,4 +1,4 @@
-"""Progress on stderr: one line that rewrites itself in a terminal, and plain lines in a log. PINNION_QUIET=1 silences it."""
+"""Progress on stderr: a line that rewrites itself in a terminal, plain lines in a log. PINNION_QUIET=1 silences it."""
 
 from __future__ import annotations
 
