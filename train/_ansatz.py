@@ -1,0 +1,133 @@
+"""The trial solution: a network, with the scaling around it and the unknown constants beside it."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pinnion.train._networks import MLP, ByOperator, FlaxNetwork, Network, Perceptron, Weights
+from pinnion.train._regions import Constants, JetRegion, Operator, Scales, System, derivative
+
+NETWORK, UNKNOWNS, PARAMETERS = "params/network/", "params/unknowns/", "parameters/"
+Variables = dict[str, jax.Array]
+
+
+class Ansatz:
+    """*Variables* are what an optimiser moves: the state under "params/", with each unknown divided by its size."""
+
+    def __init__(self, system: System, network: Any, dtype: np.dtype, scaling: bool, seed: int) -> None:
+        self.system, self.dtype = system, dtype
+        self.scales = system._scales()
+        middle, radius = system._box.mean(1), np.ptp(system._box, axis=1) / 2
+        if not scaling:
+            middle, radius = 0 * middle, radius**0
+            self.scales = Scales(
+                self.scales.offset * system._starts_at_offset,
+                self.scales.amplitude**0,
+                {name: scale**0 for name, scale in self.scales.residuals.items()},
+            )
+        self._rise = 1 / np.ptp(system._box[0]) if scaling else 1.0
+        kind = Perceptron if isinstance(network, MLP) else FlaxNetwork
+        self.network: Network = kind(network, system, middle, radius, seed)
+        # Powers of two, so that dividing and multiplying again changes nothing.
+        self._sizes = {
+            UNKNOWNS + name: float(np.exp2(np.log2(np.abs(guess).max() or 1).round()))
+            for name, guess in system.unknowns.items()
+        }
+        groups = {NETWORK: self.network.weights, UNKNOWNS: system.unknowns, PARAMETERS: system.parameters}
+        self.state = {prefix + name: self.cast(v) for prefix, group in groups.items() for name, v in group.items()}
+        self.trained = sorted(name for name in self.state if not name.startswith(PARAMETERS))
+        self._warn_of_kinks()
+
+    def cast(self, array: np.ndarray) -> np.ndarray:
+        """In the program's precision, unless it holds whole numbers."""
+        kinds = {"f": self.dtype, "c": np.result_type(self.dtype, np.complex64)}
+        return array.astype(kinds.get(array.dtype.kind, array.dtype))
+
+    def variables(self, state: Mapping[str, Any]) -> Variables:
+        return {name: state[name] / self._sizes[name] if name in self._sizes else state[name] for name in self.trained}
+
+    def stored(self, variables: Variables) -> Variables:
+        """The inverse of `variables`."""
+        return {name: value * self._sizes[name] if name in self._sizes else value for name, value in variables.items()}
+
+    def weights(self, variables: Mapping[str, jax.Array]) -> Weights:
+        return {name: variables[NETWORK + name] for name in self.network.weights}
+
+    def constants(self, state: Mapping[str, jax.Array], variables: Variables) -> Constants:
+        unknowns = self.stored({name: variables[name] for name in self._sizes})
+        return {name: unknowns[UNKNOWNS + name] for name in self.system.unknowns} | {
+            name: state[PARAMETERS + name] for name in self.system.parameters
+        }
+
+    def outputs(self, weights: Weights, x: jax.Array) -> jax.Array:
+        """The fields at points `x`, as real outputs."""
+        value = derivative((0,) * x.shape[-1])
+        return self.system._at_own_axes(lambda x: self.unscale(x, {value: self.network(weights, x)})[value], x)
+
+    def unscale(self, x: jax.Array, jets: ByOperator) -> ByOperator:
+        """From the network's derivatives to the fields'."""
+        if self.system._starts_at_offset:  # the network times a ramp, by Leibniz's rule; there is one coordinate
+            ramp = (x - float(self.system._box[0, 0])) * float(self._rise)
+            orders = {operator: operator[0][0][0] for operator in jets}
+            jets = {
+                operator: ramp * jets[operator] + float(n * self._rise) * jets[derivative((n - 1,))]
+                if n
+                else ramp * jets[operator]
+                for operator, n in orders.items()
+            }
+        offset, amplitude = self.cast(self.scales.offset), self.cast(self.scales.amplitude)
+        return {
+            operator: amplitude * jet + offset if _is_value(operator) and offset.any() else amplitude * jet
+            for operator, jet in jets.items()
+        }
+
+    def flatten(self, variables: Mapping[str, jax.Array], leading: Sequence[int] = ()) -> jax.Array:
+        """One real vector, after any `leading` axes."""
+        pieces = []
+        for name in self.trained:
+            piece = variables[name].reshape(*leading, -1)
+            pieces += [piece.real, piece.imag] if jnp.iscomplexobj(piece) else [piece]
+        return jnp.concatenate(pieces, -1)
+
+    def unflatten(self, flat: jax.Array) -> Variables:
+        found, at = {}, 0
+        for name in self.trained:
+            like = self.state[name]
+            parts = []
+            for _ in range(1 + np.iscomplexobj(like)):
+                parts.append(flat[at : at + like.size].reshape(like.shape))
+                at += like.size
+            found[name] = jax.lax.complex(*parts) if len(parts) == 2 else parts[0]
+        return found
+
+    @property
+    def size(self) -> int:
+        """The length of the flat vector."""
+        return sum(math.prod(self.state[name].shape) * (1 + np.iscomplexobj(self.state[name])) for name in self.trained)
+
+    def _warn_of_kinks(self) -> None:
+        regions = [region for region in self.system._regions if isinstance(region, JetRegion)]
+        order = max((sum(index) for r in regions for operator in r.operators for index, _ in operator), default=0)
+        if order < 2:
+            return
+        x = np.zeros((1, len(self.system._box)), self.dtype)
+        traced = str(jax.make_jaxpr(self.network)(self.weights(self.state), x))
+        if any(f"name={kinked}" in traced for kinked in ("relu", "leaky_relu", "hard_tanh")) or (
+            " max " in traced and not any(f" {smooth}" in traced for smooth in ("tanh", "exp", "sin", "logistic"))
+        ):
+            warnings.warn(
+                f"The network has a ReLU-like activation, whose second derivative is zero, but the problem has "
+                f"derivatives of order {order}. Use a smooth one, such as tanh.",
+                stacklevel=5,
+            )
+
+
+def _is_value(operator: Operator) -> bool:
+    return not any(operator[0][0])

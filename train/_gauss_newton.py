@@ -1,0 +1,179 @@
+"""Levenberg-Marquardt, with corrections for the curvature of the residuals.
+
+The damped step solves (J'J + damping) step = -J'r. What limits its length is that r is not linear along it, so the same
+factorisation is used again to correct it: step -= (J'J + damping)^-1 (J' r(weights + step) + damping * step), with J
+unchanged. The first correction is geodesic acceleration, and each further one follows the valley to a higher order, for
+the price of one gradient. The best attempt is taken, and how soon one was good enough sets the next damping.
+"""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import solve_triangular
+
+from pinnion.export._program import LOSSES, Arrays, Call, Stage
+from pinnion.runtime import PinnionError
+from pinnion.train._methods import Method, Plan
+from pinnion.train._objective import Group, Objective, Tile
+from pinnion.train._regions import count
+
+FIRST_DAMPING = 1.0  # as a multiple of the mean of the diagonal of J'J
+
+
+@dataclass(frozen=True, kw_only=True)
+class GaussNewton(Method):
+    """The default optimiser: far more accurate than Adam, for networks of up to a few thousand weights.
+
+    It holds a few square matrices, whose side is the number of weights, or of residuals if that is smaller.
+
+    Args:
+        corrections: how many times a step is corrected for curvature. 0 is plain Levenberg-Marquardt.
+        memory: the most bytes that it may need. By default, half of this machine's memory.
+    """
+
+    corrections: int = 3
+    memory: float | None = None
+
+    _pooled = True
+    _tile = 384
+    _patience = 100
+    _adapt_every = 10
+
+    def __post_init__(self) -> None:
+        count(self.corrections, "`corrections`", least=0)
+
+    def _plan(self, objective: Objective, prefix: str) -> Plan:
+        weights = objective.ansatz.size
+        residuals = sum(sum(group.sizes) * group.width for group in objective.groups)
+        if residuals < weights:
+            numbers = 3 * residuals * weights + 4 * residuals**2
+        else:
+            numbers = 6 * weights**2 + 3 * weights * max(objective.rows(g, "cpu") * g.width for g in objective.groups)
+        need = numbers * objective.ansatz.dtype.itemsize
+        limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2 if self.memory is None else self.memory
+        note = f"Gauss-Newton needs about {_bytes(need)} of memory for {weights:,} weights and {residuals:,} residuals"
+        if need > limit:
+            raise PinnionError(
+                f"{note}, but may use {_bytes(limit)}. Use a smaller network, or Adam: optimizer=optax.adam(1e-3). "
+                "If the machine that will train it has more, say so: train.GaussNewton(memory=...)."
+            )
+        step = _Step(objective, prefix + "damping", self.corrections + 1)
+        stages = [Stage("solve", step.over_residuals)] if residuals < weights else step.over_weights()
+        return Plan({step.damping: np.asarray(FIRST_DAMPING, objective.ansatz.dtype)}, stages, note=note)
+
+
+@dataclass(frozen=True)
+class _Step:
+    objective: Objective
+    damping: str  # its name in the state
+    attempts: int
+
+    def over_weights(self) -> list[Stage]:
+        """With J'J, which is a sum over tiles, so that workers share all but the factorisation."""
+        again = [Stage("correct", self._correct), Stage("attempt", self._attempt, "split")]
+        first = [Stage("linearise", self._linearise, "split"), Stage("factor", self._factor)]
+        return [*first, *again * self.attempts, Stage("accept", self._accept)]
+
+    def _linearise(self, call: Call) -> tuple[Arrays, Arrays]:
+        objective, state = self.objective, call.state
+
+        def of_tile(group: Group, tile: Tile) -> dict[str, jax.Array]:
+            found, weighted, jacobian = self._rows(call, group, tile)
+            losses = objective.losses(state, group, tile, found)
+            return {"sums": losses, "slope": weighted @ jacobian, "normal": jacobian.T @ jacobian}
+
+        return objective.total(call, of_tile), {}
+
+    def _rows(self, call: Call, group: Group, tile: Tile) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """A tile's residuals; and the same weighted and flat, with their Jacobian."""
+        root = jnp.sqrt(self.objective.weighting(call.state, group, tile))
+        found, jacobian = group.linearise(call.state, self.objective.ansatz.variables(call.state), tile, root)
+        return found, (root * found).T.ravel(), jacobian.reshape(found.size, -1)
+
+    def _factor(self, call: Call) -> tuple[Arrays, Arrays]:
+        normal, slope = call.values["normal"], call.values["slope"]
+        shift, inverse = self._invert(call, normal)
+        start = {"step": jnp.zeros_like(slope), "pull": slope, "attempt": call.values["sums"]}
+        records = {"steps": jnp.zeros((self.attempts, len(slope)), slope.dtype), "found": jnp.zeros(self.attempts, slope.dtype)}
+        return {"shift": shift, "inverse": inverse} | start | records, {}
+
+    def _invert(self, call: Call, gram: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The damping, and the inverse of the Cholesky factor, which makes each later solve two products."""
+        identity = jnp.eye(len(gram), dtype=gram.dtype)
+        shift = call.state[self.damping] * jnp.sum(gram * identity) / self.objective.ansatz.size
+        factor = jax.lax.linalg.cholesky(gram + shift * identity, symmetrize_input=False)
+        return shift, solve_triangular(factor, identity, lower=True)
+
+    def _correct(self, call: Call) -> tuple[Arrays, Arrays]:
+        values = call.values
+        step = values["step"] - (values["inverse"] @ (values["pull"] + values["shift"] * values["step"])) @ values["inverse"]
+        return {"step": step, "steps": _append(values["steps"], step), "found": _append(values["found"], values["attempt"][0])}, {}
+
+    def _attempt(self, call: Call) -> tuple[Arrays, Arrays]:
+        objective, ansatz, state = self.objective, self.objective.ansatz, call.state
+        variables = ansatz.variables(state)
+        moved = self._moved(call, call.values["step"])
+
+        def of_tile(group: Group, tile: Tile) -> tuple[jax.Array, Arrays]:
+            found = group.residuals(state, moved, tile)
+            _, pull = jax.vjp(lambda variables: group.residuals(state, variables, tile), variables)
+            return objective.losses(state, group, tile, found), pull(objective.weighting(state, group, tile) * found)[0]
+
+        losses, pulled = objective.total(call, of_tile)
+        return {"attempt": losses, "pull": ansatz.flatten(jax.tree.map(jnp.conj, pulled))}, {}
+
+    def _accept(self, call: Call) -> tuple[Arrays, Arrays]:
+        values = call.values
+        found = _append(values["found"], values["attempt"][0])
+        return self._choose(call, values["sums"], values["slope"], values["shift"], values["steps"], found)
+
+    def over_residuals(self, call: Call) -> tuple[Arrays, Arrays]:
+        """The same step through JJ', for fewer residuals than weights. It needs all of J, so one worker does it."""
+        objective, state = self.objective, call.state
+        whole = [(group, group.tiles(state, sum(group.sizes))[1](np.int32(0))) for group in objective.groups]
+        found, weighted, jacobians = zip(*(self._rows(call, *pair) for pair in whole), strict=True)
+        losses = sum(objective.losses(state, *pair, own) for pair, own in zip(whole, found, strict=True))
+        residuals, jacobian = jnp.concatenate(weighted), jnp.concatenate(jacobians)
+        roots = [jnp.sqrt(objective.weighting(state, *pair)) for pair in whole]
+        shift, inverse = self._invert(call, jacobian @ jacobian.T)
+
+        def attempt(target: jax.Array, _: None) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+            step = -((inverse @ target) @ inverse) @ jacobian
+            moved = self._moved(call, step)
+            now = [(root * g.residuals(state, moved, tile)).T.ravel() for root, (g, tile) in zip(roots, whole, strict=True)]
+            return jnp.concatenate(now) - jacobian @ step, (step, sum(jnp.sum(part**2) for part in now))
+
+        steps, tried = jax.lax.scan(attempt, residuals, length=self.attempts)[1]
+        return self._choose(call, losses, residuals @ jacobian, shift, steps, tried)
+
+    def _moved(self, call: Call, step: jax.Array) -> dict[str, jax.Array]:
+        ansatz = self.objective.ansatz
+        return jax.tree.map(jnp.add, ansatz.variables(call.state), ansatz.unflatten(step))
+
+    def _choose(
+        self, call: Call, losses: jax.Array, slope: jax.Array, shift: jax.Array, steps: jax.Array, found: jax.Array
+    ) -> tuple[Arrays, Arrays]:
+        """Take the best of the `steps`, whose losses are `found`. A failed factorisation gives NaN, and is a refusal."""
+        promised = jnp.sum(steps[0] * (shift * steps[0] - slope))
+        # The damping falls fast if the first attempt gave half of what was promised, and rises if none did.
+        factors = np.geomspace(0.25, 1.0, self.attempts).tolist() if self.attempts > 1 else [0.4]
+        least, step, factor = losses[0], jnp.zeros_like(slope), jnp.asarray(1.5, slope.dtype)
+        for at in reversed(range(self.attempts)):
+            factor = jnp.where(losses[0] - found[at] > promised / 2, factors[at], factor)
+            step, least = jnp.where(found[at] < least, steps[at], step), jnp.where(found[at] < least, found[at], least)
+        damping = call.state[self.damping] * jnp.where(least < losses[0], factor, 4)
+        damping = jnp.clip(damping, 4 * jnp.finfo(slope.dtype).eps, 1e6)
+        return {LOSSES: losses}, self.objective.ansatz.stored(self._moved(call, step)) | {self.damping: damping}
+
+
+def _append(records: jax.Array, newest: jax.Array) -> jax.Array:
+    return jnp.concatenate([records[1:], newest[None]])
+
+
+def _bytes(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.2g} MB" if size < 1e7 else f"{size / 1e6:.0f} MB"

@@ -1,0 +1,78 @@
+"""What an optimiser must give to be part of a training step, and Optax's transformations as one."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pinnion.export._program import LOSSES, Arrays, Call, Stage
+from pinnion.train._networks import path_name
+from pinnion.train._objective import Objective
+
+RATE = "optimizer/rate"  # state: a factor on the updates of Optax optimisers
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One step of an optimiser. Its last stage gives `LOSSES`, for the weights that the step began with."""
+
+    state: dict[str, np.ndarray]
+    stages: Sequence[Stage]
+    loops: bool = False  # whether a step is so short that several should share a call
+    note: str = ""  # what the user should know before it starts
+
+
+class Method(abc.ABC):
+    """An optimiser."""
+
+    _stochastic = False  # whether it is meant for points that change at every step
+    _pooled = False  # see `Objective`
+    _tile = 128  # the most points in a tile on a CPU
+    _patience = 2000  # how many steps without progress end `solve`
+    _adapt_every = 100
+
+    @abc.abstractmethod
+    def _plan(self, objective: Objective, prefix: str) -> Plan:
+        """`prefix` begins the names of its state."""
+
+
+@dataclass(frozen=True)
+class Optax(Method):
+    transformation: Any
+
+    _stochastic = True
+
+    def _plan(self, objective: Objective, prefix: str) -> Plan:
+        ansatz = objective.ansatz
+        leaves, structure = jax.tree.flatten_with_path(jax.jit(self.transformation.init)(ansatz.variables(ansatz.state)))
+        first = {prefix + path_name(path): ansatz.cast(np.asarray(leaf)) for path, leaf in leaves}
+
+        def gradient(call: Call) -> tuple[Arrays, Arrays]:
+            losses, slopes = objective.value_and_gradient(call, ansatz.variables(call.state))
+            return {"sums": losses} | {f"gradient/{name}": slope for name, slope in slopes.items()}, {}
+
+        def update(call: Call) -> tuple[Arrays, Arrays]:
+            import optax  # slow to import, and whoever made the transformation has done it
+
+            variables, losses = ansatz.variables(call.state), call.values["sums"]
+            slopes = {name: call.values[f"gradient/{name}"] for name in variables}
+            changes, moved = optax.with_extra_args_support(self.transformation).update(
+                slopes,
+                jax.tree.unflatten(structure, [call.state[name] for name in first]),
+                variables,
+                value=losses[0],
+                grad=slopes,
+                value_fn=lambda variables: objective.value(call, variables, shared=False)[0],
+            )
+            variables = {name: (v + call.state[RATE] * changes[name]).astype(v.dtype) for name, v in variables.items()}
+            kept = zip(first.items(), jax.tree.leaves(moved), strict=True)
+            return {LOSSES: losses}, ansatz.stored(variables) | {n: jnp.asarray(v, was.dtype) for (n, was), v in kept}
+
+        stages = [Stage("gradient", gradient, "split"), Stage("update", update)]
+        return Plan(first | {RATE: np.ones((), ansatz.dtype)}, stages, loops=True)

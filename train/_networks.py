@@ -1,0 +1,226 @@
+"""Networks: the built-in perceptron, and any Flax module."""
+
+from __future__ import annotations
+
+import abc
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pinnion.runtime import PinnionError
+from pinnion.train import _jets
+from pinnion.train._jets import Index
+from pinnion.train._regions import Operator, System, count, derivative
+
+Weights = Mapping[str, jax.Array]
+ByOperator = dict[Operator, jax.Array]  # each (points, outputs)
+
+
+@dataclass(frozen=True)
+class MLP:
+    """A perceptron with `depth` hidden layers of `width` units. Its derivatives take the fast path.
+
+    Args:
+        activation: an elementwise JAX function.
+        fourier: how many random Fourier frequencies to add as features, for a solution with fine detail.
+        wavelengths: how many wavelengths of a typical one of them span the domain.
+        periodic: coordinates along which the solution is to be exactly periodic, over their intervals.
+        complex_weights: for a complex problem, use complex weights in place of two real outputs for each field.
+    """
+
+    width: int = 20
+    depth: int = 2
+    activation: Callable[[jax.Array], jax.Array] = jnp.tanh
+    _: KW_ONLY
+    fourier: int = 0
+    wavelengths: float = 2.0
+    periodic: Sequence[Any] = ()
+    complex_weights: bool = False
+
+    def __post_init__(self) -> None:
+        count(self.width, "The width of an MLP")
+        count(self.depth, "The depth of an MLP")
+        count(self.fourier, "`fourier`", least=0)
+        if not callable(self.activation):
+            raise PinnionError(f"`activation` must be a function, such as jax.nn.sigmoid, not {self.activation!r}.")
+
+
+class Network(abc.ABC):
+    """A network fitted to a problem: from points (n, coordinates) to real outputs (n, outputs)."""
+
+    weights: dict[str, np.ndarray]
+
+    def __init__(self, middle: np.ndarray, radius: np.ndarray) -> None:
+        self._middle, self._radius = middle, radius
+
+    @abc.abstractmethod
+    def __call__(self, weights: Weights, x: jax.Array) -> jax.Array: ...
+
+    def jets(self, weights: Weights, x: jax.Array, operators: Sequence[Operator]) -> ByOperator:
+        return {
+            operator: sum(c * differentiate(lambda x: self(weights, x), index)(x) for index, c in operator)
+            for operator in operators
+        }
+
+    def _scaled(self, x: jax.Array) -> jax.Array:
+        return (x - self._middle.astype(x.dtype)) * (1 / self._radius).astype(x.dtype)
+
+
+def differentiate(fn: Callable[[jax.Array], Any], index: Index) -> Callable[[jax.Array], Any]:
+    """A derivative of a function of independent rows, by nested `jvp`."""
+
+    def along(fn: Callable[[jax.Array], Any], axis: int) -> Callable[[jax.Array], Any]:
+        unit = np.arange(len(index)) == axis
+        return lambda x: jax.jvp(fn, (x,), (jnp.broadcast_to(unit.astype(x.dtype), x.shape),))[1]
+
+    for axis, order in enumerate(index):
+        for _ in range(order):
+            fn = along(fn, axis)
+    return fn
+
+
+class Perceptron(Network):
+    """Its features are the scaled coordinates z that are not periodic, and waves, sin(z @ frequencies + phases)."""
+
+    def __init__(self, mlp: MLP, system: System, middle: np.ndarray, radius: np.ndarray, seed: int) -> None:
+        super().__init__(middle, radius)
+        self._mlp, size = mlp, len(middle)
+        names = [str(name) for name in (mlp.periodic if isinstance(mlp.periodic, list | tuple) else [mlp.periodic])]
+        if stray := sorted(set(names) - set(system.coordinates)):
+            raise PinnionError(f"`periodic` names {stray[0]}, which is in no domain: {', '.join(system.coordinates)}.")
+        if mlp.complex_weights and not system._complex:
+            raise PinnionError("`complex_weights` needs a complex problem: a complex u0, or sp.I in an equation.")
+        random = np.random.default_rng(seed)
+        periodic = np.isin(system.coordinates, names)
+        turns = random.normal(0, mlp.wavelengths, (size, mlp.fourier))
+        turns = np.hstack([np.eye(size)[:, periodic], np.where(periodic[:, None], turns.round(), turns)])
+        self._plain = np.eye(size)[:, ~periodic]
+        self._frequencies = np.tile(2 * np.pi * turns * (radius / np.ptp(system._box, axis=1))[:, None], 2)
+        self._phases = np.repeat([0, np.pi / 2], turns.shape[1])
+
+        features = self._plain.shape[1] + len(self._phases)
+        sizes = [features, *[mlp.width] * mlp.depth, system._outputs // (1 + mlp.complex_weights)]
+        self.weights = {}
+        for layer, shape in enumerate(itertools.pairwise(sizes)):
+            # Biases spread the first layer's units over the domain. A small last layer starts near the offset.
+            gain, spread = (1, 1) if layer == 0 else (0.1, 0) if layer == mlp.depth else (1, 0.3)
+            for name, size, limit in ("kernel", shape, gain * np.sqrt(3 / shape[0])), ("bias", shape[1], spread):
+                drawn = random.uniform(-limit, limit, size)
+                if mlp.complex_weights:  # mostly real, to start far from the poles of the activation
+                    drawn = drawn + 0.2j * random.uniform(-limit, limit, size)
+                self.weights[f"layer_{layer}/{name}"] = drawn
+
+    def __call__(self, weights: Weights, x: jax.Array) -> jax.Array:
+        *hidden, (kernel, bias) = self._layers(weights)
+        h = self._features(x, (0,) * x.shape[-1])
+        for hidden_kernel, hidden_bias in hidden:
+            h = self._mlp.activation(h @ hidden_kernel + hidden_bias)
+        return real_outputs(h @ kernel + bias)
+
+    def jets(self, weights: Weights, x: jax.Array, operators: Sequence[Operator]) -> ByOperator:
+        pushed = _jets.push(*self._arguments(weights, x, operators))
+        return {operator: real_outputs(pushed[_key(operator)]) for operator in operators}
+
+    def jets_and_jacobian(
+        self, weights: Weights, x: jax.Array, operators: Sequence[Operator]
+    ) -> tuple[ByOperator, Callable[[ByOperator], dict[str, jax.Array]]]:
+        """`jets`, and a function from their cotangents to each point's own gradient of the weights."""
+        pushed, jacobian = _jets.push_with_jacobian(*self._arguments(weights, x, operators))
+        jets, pull = jax.vjp(lambda found: {op: real_outputs(found[op]) for op in operators}, {op: pushed[_key(op)] for op in operators})
+
+        def gradients(cotangents: ByOperator) -> dict[str, jax.Array]:
+            layers = jacobian({_key(operator): found for operator, found in pull(cotangents)[0].items()})
+            return dict(zip(self.weights, itertools.chain(*layers), strict=True))
+
+        return jets, gradients
+
+    def _arguments(self, weights: Weights, x: jax.Array, operators: Sequence[Operator]) -> tuple[Any, ...]:
+        indices = _jets.closure(index for operator in operators for index, _ in operator)
+        wanted = [key for key in map(_key, operators) if not isinstance(key, str)]
+        sums = {
+            key: {index: np.asarray(c, x.dtype) for index, c in operator}
+            for operator in operators
+            if isinstance(key := _key(operator), str)
+        }
+        return self._layers(weights), self._mlp.activation, {i: self._features(x, i) for i in indices}, wanted, sums
+
+    def _layers(self, weights: Weights) -> list[tuple[jax.Array, jax.Array]]:
+        return [(weights[f"layer_{i}/kernel"], weights[f"layer_{i}/bias"]) for i in range(self._mlp.depth + 1)]
+
+    def _features(self, x: jax.Array, index: Index) -> jax.Array:
+        """One derivative of the features."""
+        z, order, found = self._scaled(x), sum(index), []
+        if self._plain.size:
+            slope = (order == 1) * (np.array(index) / self._radius) @ self._plain
+            kept = z if self._plain.shape[1] == len(index) else _times(z, self._plain)
+            found.append(jnp.broadcast_to(slope.astype(x.dtype), kept.shape) if order else kept)
+        if self._phases.size:
+            factor = np.prod((self._frequencies.T / self._radius) ** index, axis=1)
+            phases = self._phases + order * np.pi / 2
+            found.append(factor.astype(x.dtype) * jnp.sin(_times(z, self._frequencies) + phases.astype(x.dtype)))
+        features = jnp.concatenate(found, -1)
+        return features.astype(jnp.result_type(x, 1j)) if self._mlp.complex_weights else features
+
+
+def _times(z: jax.Array, matrix: np.ndarray) -> jax.Array:
+    """`z @ matrix` for a few coordinates, in elementwise operations that fuse with what follows."""
+    return sum(z[:, axis, None] * row.astype(z.dtype) for axis, row in enumerate(matrix))  # type: ignore[return-value]
+
+
+def _key(operator: Operator) -> _jets.Key:
+    return operator[0][0] if operator == derivative(operator[0][0]) else repr(operator)
+
+
+def real_outputs(outputs: jax.Array) -> jax.Array:
+    if not jnp.iscomplexobj(outputs):
+        return outputs
+    return jnp.stack([outputs.real, outputs.imag], -1).reshape(len(outputs), -1)
+
+
+class FlaxNetwork(Network):
+    """An NNX or Linen module that maps (n, coordinates) to (n, fields)."""
+
+    def __init__(self, module: Any, system: System, middle: np.ndarray, radius: np.ndarray, seed: int) -> None:
+        from flax import linen, nnx  # slow to import, and an MLP needs neither
+
+        super().__init__(middle, radius)
+        example = np.zeros((3, len(middle)))
+        if isinstance(module, nnx.Module):
+            module = nnx.clone(module)
+            module.eval()
+            graph, trained, rest = nnx.split(module, nnx.Param, ...)
+            self._apply = lambda trained, z: nnx.merge(graph, trained, rest, copy=True)(z)
+        elif isinstance(module, linen.Module):
+            variables = dict(jax.jit(module.init)(jax.random.key(seed), example))
+            trained = variables.pop("params", {})
+            self._apply = lambda trained, z: module.apply({"params": trained, **variables}, z)
+        else:
+            raise PinnionError(f"`network` must be a train.MLP, or a Flax NNX or Linen module, not {module!r:.60}.")
+        leaves, self._structure = jax.tree.flatten_with_path(trained)
+        self.weights = {path_name(path).removesuffix("/value"): np.asarray(leaf) for path, leaf in leaves}
+        fields = len(system._axes)
+        need = f"{fields} complex outputs, or {2 * fields} real ones" if system._complex else f"{fields} real outputs"
+        try:
+            found = jax.eval_shape(self._apply, trained, example)
+        except (TypeError, ValueError) as error:
+            raise PinnionError(
+                f"The network fails on points of shape (n, {len(middle)}), a column for each coordinate: {error}"
+            ) from error
+        is_complex = found.dtype.kind == "c"
+        if found.shape[:1] != (3,) or found.size * (1 + is_complex) != 3 * system._outputs or is_complex > system._complex:
+            raise PinnionError(
+                f"The network maps 3 points to {found.dtype}{list(found.shape)}, but this problem needs {need} for each."
+            )
+
+    def __call__(self, weights: Weights, x: jax.Array) -> jax.Array:
+        trained = jax.tree.unflatten(self._structure, [weights[name] for name in self.weights])
+        return real_outputs(self._apply(trained, self._scaled(x)).reshape(len(x), -1)).astype(x.dtype)
+
+
+def path_name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")

@@ -1,0 +1,275 @@
+"""The loss, tile by tile: its value, its gradient, and the rows of its Jacobian.
+
+Regions of the same form are pooled into a *group*, whose tiles go through the network together. Each row of a tile
+then takes the residual of the region that it belongs to. So few distinct kernels are compiled, whatever the number
+of conditions.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pinnion.export._program import Call
+from pinnion.runtime._format import STEP, Family
+from pinnion.train import _points
+from pinnion.train._ansatz import NETWORK, UNKNOWNS, Ansatz, Variables
+from pinnion.train._networks import ByOperator, Perceptron
+from pinnion.train._regions import Constants, FunctionRegion, JetRegion, Region
+
+POINTS, DATA, WEIGHTS, KEY = "training/points/", "training/data/", "training/weights/", "random/key"
+State = Mapping[str, jax.Array]
+Sum = TypeVar("Sum")
+
+GPU_TILE = 65536
+
+
+class Tile(NamedTuple):
+    """Some rows of a group."""
+
+    x: jax.Array
+    member: jax.Array  # which of the group's regions each row is of; padding is of none
+    data: Sequence[Mapping[str, jax.Array]]  # for each region
+
+
+@dataclass(frozen=True)
+class Group:
+    ansatz: Ansatz
+    regions: Sequence[Region]
+    sizes: Sequence[int]  # how many points of each are used in a step
+
+    @property
+    def width(self) -> int:
+        return self.regions[0].width
+
+    def residuals(self, state: State, variables: Variables, tile: Tile) -> jax.Array:
+        """The dimensionless residuals, (rows, width)."""
+        ansatz, first = self.ansatz, self.regions[0]
+        weights, constants = ansatz.weights(variables), ansatz.constants(state, variables)
+        if isinstance(first, FunctionRegion):
+
+            def at_point(row: Tile) -> jax.Array:
+                found = first.residual(lambda x: ansatz.outputs(weights, x[None])[0], row.x, constants, row.data[0])
+                return jnp.where(row.member == 0, self._scaled(first, found), 0)
+
+            return jax.vmap(at_point)(tile)
+        places = self._places(tile)
+        jets = ansatz.network.jets(weights, places, self._operators)
+        return jax.vmap(self._at_point, (None, 0, 0))(constants, self._by_site(places, jets), tile)
+
+    def linearise(self, state: State, variables: Variables, tile: Tile, factor: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """`residuals`, and the Jacobian of `factor` times them, (width, rows, flat variables)."""
+        ansatz, rows = self.ansatz, len(tile.x)
+        if not (isinstance(self.regions[0], JetRegion) and isinstance(ansatz.network, Perceptron)):
+
+            def at_point(row: Tile, factor: jax.Array) -> tuple[jax.Array, Variables]:
+                alone = jax.tree.map(lambda leaf: leaf[None], row)
+                found, pull = jax.vjp(lambda variables: self.residuals(state, variables, alone)[0], variables)
+                return found, jax.vmap(pull)(jnp.diag(factor))[0]
+
+            found, gradients = jax.vmap(at_point, out_axes=(0, 1))(tile, factor)
+            return found, ansatz.flatten(jax.tree.map(jnp.conj, gradients), (self.width, rows))
+
+        places = self._places(tile)
+        jets, of_weights = ansatz.network.jets_and_jacobian(ansatz.weights(variables), places, self._operators)
+        unknowns = {name: value for name, value in variables.items() if name.startswith(UNKNOWNS)}
+
+        def from_jets(jets: ByOperator, unknowns: Variables) -> jax.Array:
+            def at_point(unknowns: Variables, *row: Any) -> jax.Array:
+                return self._at_point(ansatz.constants(state, unknowns), *row)
+
+            return jax.vmap(at_point)(unknowns, self._by_site(places, jets), tile)
+
+        copies = {name: jnp.broadcast_to(value, (rows, *value.shape)) for name, value in unknowns.items()}
+        found, pull = jax.vjp(from_jets, jets, copies)
+
+        def component(unit: Any) -> jax.Array:
+            of_jets, gradients = pull(factor * unit)
+            for name, gradient in of_weights(of_jets).items():
+                gradients[NETWORK + name] = functools.reduce(jnp.add, jnp.split(gradient, len(places) // rows))
+            return ansatz.flatten(jax.tree.map(jnp.conj, gradients), (rows,))
+
+        units = np.eye(self.width, dtype=ansatz.dtype)
+        return found, component(1)[None] if self.width == 1 else jax.vmap(component)(units)
+
+    def per_residual(self, member: jax.Array, of_term: Callable[[str, int], Any], dtype: Any) -> jax.Array:
+        """`of_term(name, points)` for the term of each residual, (rows, width); 0 for padding."""
+        found = jnp.zeros((len(member), self.width), dtype)
+        for at, (region, size) in enumerate(zip(self.regions, self.sizes, strict=True)):
+            owners = np.repeat(list(region.terms), list(region.terms.values()))
+            for name in region.terms:
+                found = jnp.where((member == at)[:, None] & (owners == name), of_term(name, size), found)
+        return found
+
+    def tiles(self, state: State, rows: int) -> tuple[int, Callable[[Any], Tile]]:
+        """How many tiles of `rows` there are, and a function that gives one."""
+        total = sum(self.sizes)
+        tiles = -(-total // rows)
+        starts = [0, *itertools.accumulate(self.sizes)]
+        chosen = [self._chosen(state, region, size) for region, size in zip(self.regions, self.sizes, strict=True)]
+
+        def pooled(array: jax.Array, before: int) -> jax.Array:
+            after = tiles * rows - before - len(array)
+            ends = [jnp.broadcast_to(array[:1], (n, *array.shape[1:])) for n in (before, after)]
+            pool = jnp.concatenate([piece for piece in (ends[0], array, ends[1]) if len(piece)])
+            return pool.reshape(tiles, rows, *array.shape[1:])
+
+        x = pooled(jnp.concatenate([x for x, _ in chosen]), 0)
+        data = [{k: pooled(v, start) for k, v in own.items()} for (_, own), start in zip(chosen, starts, strict=False)]
+
+        def tile(index: Any) -> Tile:
+            row = index * rows + jnp.arange(rows, dtype=jnp.int32)
+            member = sum((row >= start).astype(jnp.int32) for start in starts[1:])
+            pick = functools.partial(jax.lax.dynamic_index_in_dim, index=index, keepdims=False, allow_negative_indices=False)
+            return Tile(pick(x), jnp.asarray(member), jax.tree.map(pick, data))
+
+        return tiles, tile
+
+    def _chosen(self, state: State, region: Region, size: int) -> tuple[jax.Array, dict[str, jax.Array]]:
+        """A region's points and data, or this step's batch of them."""
+        whole = state[POINTS + region.name], {key: state[f"{DATA}{region.name}/{key}"] for key in region.data}
+        if size == len(whole[0]):
+            return whole
+        stream = self.ansatz.system._regions.index(region)
+        rows = (_points.bits(state[KEY], [state[STEP], stream, 1], (size,)) % len(whole[0])).astype(jnp.int32)
+        return jax.tree.map(lambda array: array.at[rows].get(mode="promise_in_bounds"), whole)
+
+    @property
+    def _jet_regions(self) -> list[JetRegion]:
+        return [region for region in self.regions if isinstance(region, JetRegion)]
+
+    @property
+    def _operators(self) -> list[Any]:
+        return sorted({operator for region in self._jet_regions for operator in region.operators})
+
+    def _places(self, tile: Tile) -> jax.Array:
+        """Every site of every row, site after site."""
+        places = []
+        for movers in zip(*(region.sites for region in self._jet_regions), strict=True):
+            place = tile.x
+            for at, move in enumerate(movers):
+                if (moved := move(jnp, tile.x)) is not tile.x:
+                    place = jnp.where((tile.member == at)[:, None], moved, place)
+            places.append(place)
+        return jnp.concatenate(places)
+
+    def _by_site(self, places: jax.Array, jets: ByOperator) -> list[ByOperator]:
+        sites = len(self._jet_regions[0].sites)
+        fields = self.ansatz.unscale(places, jets)
+        return [{op: jet.reshape(sites, -1, jet.shape[-1])[site] for op, jet in fields.items()} for site in range(sites)]
+
+    def _at_point(self, constants: Constants, jets: Sequence[ByOperator], row: Tile) -> jax.Array:
+        found = jnp.zeros(self.width, self.ansatz.dtype)
+        for at, region in enumerate(self._jet_regions):
+            mine = row.member == at
+            # Another region's residual may be NaN here. Selecting its inputs too keeps that out of the gradient.
+            own_jets, own_constants = jax.tree.map(
+                lambda leaf, mine=mine: jnp.where(mine, leaf, jax.lax.stop_gradient(leaf)), (jets, constants)
+            )
+            parts = region.residual(jnp, row.x, own_jets, own_constants, row.data[at])
+            found = jnp.where(mine, self._scaled(region, jnp.concatenate([jnp.ravel(part) for part in parts])), found)
+        return found
+
+    def _scaled(self, region: Region, residual: jax.Array) -> jax.Array:
+        return residual.astype(self.ansatz.dtype) * self.ansatz.cast(1 / self.ansatz.scales.residuals[region.name])
+
+
+class Objective:
+    """The loss is the sum over terms of weight * (mean over points of the squared residual).
+
+    With `pooled`, regions share a group even if some need fewer derivatives than the others. That wastes a little
+    arithmetic in the network and saves compiling, which suits an optimiser whose time goes elsewhere.
+    """
+
+    def __init__(self, ansatz: Ansatz, sizes: Mapping[str, int], *, pooled: bool, tile: int) -> None:
+        self.ansatz, self.sizes, self.terms, self._tile = ansatz, sizes, ansatz.system.terms, tile
+        alike: dict[Any, list[Region]] = {}
+        for region in ansatz.system._regions:
+            form: Any = region
+            if isinstance(region, JetRegion):
+                form = (len(region.sites), region.width, pooled or region.operators)
+            alike.setdefault(form, []).append(region)
+        self.groups = [Group(ansatz, same, [sizes[region.name] for region in same]) for same in alike.values()]
+
+    def rows(self, group: Group, family: Family) -> int:
+        """The points in a tile: an even number of equal tiles, so that two workers share them fairly."""
+        total, most = sum(group.sizes), GPU_TILE if family == "gpu" else self._tile
+        tiles = 1 if total <= most else 2 * -(-total // (2 * most))
+        return min(total, 16 * -(-total // (16 * tiles)))
+
+    def total(self, call: Call, of_tile: Callable[[Group, Tile], Sum], *, shared: bool = True) -> Sum:
+        """The sum of `of_tile` over this worker's tiles, or over all of them if the work is not `shared`."""
+        total: Any = None
+        before = 0
+        for group in self.groups:
+            tiles, tile = group.tiles(call.state, self.rows(group, call.family))
+            first, stride = ((call.work[0] + before) % call.work[1], call.work[1]) if shared else (0, 1)
+            before += tiles
+            # Traced once, though it is needed first for its shapes and then in the loop.
+            one = jax.jit(lambda tile, group=group: of_tile(group, tile), inline=True)
+            if tiles == 1:  # no loop, so a GPU need not read a condition back
+                found = one(tile(np.int32(0)))
+                found = jax.tree.map(lambda leaf, first=first: jnp.where(first == 0, leaf, 0), found) if shared else found
+                total = found if total is None else jax.tree.map(jnp.add, total, found)
+                continue
+            if total is None:
+                total = jax.tree.map(jnp.zeros_like, one.eval_shape(tile(np.int32(0))))
+            _, total = jax.lax.while_loop(
+                lambda carry, tiles=tiles: carry[0] < tiles,
+                lambda carry, one=one, tile=tile, stride=stride: (
+                    carry[0] + stride,
+                    jax.tree.map(jnp.add, carry[1], one(tile(carry[0]))),
+                ),
+                (jnp.asarray(first, jnp.int32), total),
+            )
+        return total
+
+    def weighting(self, state: State, group: Group, tile: Tile) -> jax.Array:
+        """What each squared residual counts for in the loss."""
+        return group.per_residual(tile.member, lambda name, size: state[WEIGHTS + name] / size, self.ansatz.dtype)
+
+    def losses(self, state: State, group: Group, tile: Tile, residuals: jax.Array) -> jax.Array:
+        """A tile's part of the loss, and then of each term's mean square."""
+        owner = group.per_residual(tile.member, lambda name, _: np.int32(1 + self.terms.index(name)), jnp.int32)
+        share = group.per_residual(tile.member, lambda _, size: 1 / size, self.ansatz.dtype)
+        slot = jnp.arange(1 + len(self.terms), dtype=jnp.int32)[:, None, None]
+        counted = jnp.where(slot == 0, self.weighting(state, group, tile), share) * residuals**2
+        return jnp.where((slot == 0) | (slot == owner), counted, 0).sum((1, 2))
+
+    def value(self, call: Call, variables: Variables, *, shared: bool = True) -> jax.Array:
+        """The `losses`."""
+
+        def of_tile(group: Group, tile: Tile) -> jax.Array:
+            return self.losses(call.state, group, tile, group.residuals(call.state, variables, tile))
+
+        return self.total(call, of_tile, shared=shared)
+
+    def value_and_gradient(self, call: Call, variables: Variables, *, shared: bool = True) -> tuple[jax.Array, Variables]:
+        """The `losses`, and the direction in which the loss rises fastest."""
+
+        def of_tile(group: Group, tile: Tile) -> tuple[jax.Array, Variables]:
+            residuals, pull = jax.vjp(lambda variables: group.residuals(call.state, variables, tile), variables)
+            (gradient,) = pull(2 * self.weighting(call.state, group, tile) * residuals)
+            return self.losses(call.state, group, tile, residuals), jax.tree.map(jnp.conj, gradient)
+
+        return self.total(call, of_tile, shared=shared)
+
+    def group_of(self, region: Region) -> Group:
+        return next(group for group in self.groups if region in group.regions)
+
+    def squares(self, state: State, region: Region, x: jax.Array) -> jax.Array:
+        """The squared residual of a region that has no data, at any points."""
+        group = self.group_of(region)
+        data = [
+            {k: jnp.broadcast_to(v := state[f"{DATA}{r.name}/{k}"][0], (len(x), *v.shape)) for k in r.data}
+            for r in group.regions
+        ]
+        tile = Tile(x, jnp.full(len(x), list(group.regions).index(region), jnp.int32), data)
+        return jnp.sum(group.residuals(state, self.ansatz.variables(state), tile) ** 2, 1)

@@ -1,0 +1,161 @@
+"""Where the residuals are evaluated."""
+
+from __future__ import annotations
+
+import abc
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy.stats import qmc
+
+from pinnion.runtime import PinnionError
+from pinnion.train._regions import count, numbers
+
+
+class Sampler(abc.ABC):
+    """Gives the first points of a region."""
+
+    def draw(self, box: np.ndarray, random: np.random.Generator, is_interior: bool) -> np.ndarray:
+        free = box[:, 0] < box[:, 1]
+        if not free.any():
+            return box[:, :1].T.copy()
+        fractions = self._fractions(box, free, random, is_interior)
+        points = np.tile(box[:, 0], (len(fractions), 1))
+        points[:, free] += fractions * np.ptp(box, axis=1)[free]
+        return points
+
+    @abc.abstractmethod
+    def _fractions(self, box: np.ndarray, free: np.ndarray, random: np.random.Generator, is_interior: bool) -> np.ndarray:
+        """Points in the unit cube of the `free` coordinates."""
+
+
+@dataclass(frozen=True)
+class Grid(Sampler):
+    """A regular grid that includes the ends, with a spacing of at most `step`: one number, or one for each coordinate."""
+
+    step: float | Sequence[float]
+
+    def __post_init__(self) -> None:
+        if not (numbers(self.step, "The step of a Grid", real=True) > 0).all():
+            raise PinnionError(f"The step of a Grid must be positive, not {self.step}.")
+
+    def _fractions(self, box: np.ndarray, free: np.ndarray, random: np.random.Generator, is_interior: bool) -> np.ndarray:
+        if np.shape(self.step) not in ((), (len(box),)):
+            raise PinnionError(f"A Grid needs one step, or one for each of the {len(box)} coordinates: {self.step}.")
+        sizes = [math.ceil(cells * (1 - 1e-9)) + 1 for cells in (np.ptp(box, axis=1) / self.step)[free]]
+        if math.prod(sizes) > 1e8:
+            raise PinnionError(f"Grid({self.step}) has {math.prod(sizes):.1e} points. Take a larger step.")
+        axes = np.meshgrid(*(np.linspace(0, 1, size) for size in sizes), indexing="ij")
+        return np.stack(axes, -1).reshape(-1, len(sizes))
+
+
+@dataclass(frozen=True)
+class _Counted(Sampler):
+    n: int
+    _: KW_ONLY
+    boundary: int | None = None
+
+    def __post_init__(self) -> None:
+        for number in (self.n, *[self.boundary] * (self.boundary is not None)):
+            if number == 0:
+                raise PinnionError(f"{self} would leave a term with no points. Ask for at least one.")
+            count(number, "The number of points")
+
+    def _fractions(self, box: np.ndarray, free: np.ndarray, random: np.random.Generator, is_interior: bool) -> np.ndarray:
+        size = int(free.sum())
+        # A face has the interior's spacing, but a line is cheap, and gets half of it.
+        on_face = min(self.n, round(self.n ** (size / len(box)) * (2 if size == 1 else 1)))
+        return self._spread(self.n if is_interior else self.boundary or on_face, size, random)
+
+    def _spread(self, n: int, size: int, random: np.random.Generator) -> np.ndarray:
+        """Any first part of these is evenly spread too. A line gets both its ends."""
+        found = qmc.Sobol(size, scramble=size > 1, seed=random).random_base2(math.ceil(math.log2(n)))
+        return (np.vstack([[1.0], found]) if size == 1 else found)[:n]
+
+
+@dataclass(frozen=True)
+class Sobol(_Counted):
+    """`n` fixed, evenly scattered points for the equations, and `boundary` for each condition."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Random(_Counted):
+    """`n` uniform points for the equations and `boundary` for each condition, drawn afresh `every` so many steps.
+
+    By default that is every step of an Optax optimiser, and never for Gauss-Newton and L-BFGS. 0 is never.
+    """
+
+    every: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        count(self.every or 0, "`every`", least=0)
+
+    def _spread(self, n: int, size: int, random: np.random.Generator) -> np.ndarray:
+        return random.random((n, size))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adaptive(_Counted):
+    """Like `Sobol`, but `every` so many steps half of the equations' points move to where the residual is large.
+
+    By default that is every 10 steps of Gauss-Newton, and every 100 of another optimiser.
+    """
+
+    every: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        count(1 if self.every is None else self.every, "`every`")
+
+
+CANDIDATES = 8
+
+
+def uniform(key: jax.Array, streams: Sequence[Any], shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    """Numbers in (0, 1) that depend only on `key`, the whole numbers `streams`, and their place in the array."""
+    return ((bits(key, streams, shape) >> 9).astype(dtype) + 0.5) * 2.0**-23
+
+
+def bits(key: jax.Array, streams: Sequence[Any], shape: tuple[int, ...]) -> jax.Array:
+    # A hash of a counter fuses into whatever uses it. Threefry is several dispatches, and slow to compile.
+    for stream in streams:
+        key = _mix(key + jnp.asarray(stream).astype(jnp.uint32) + np.uint32(0x9E3779B9))
+    return _mix(_mix(jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape) + key) ^ key)
+
+
+def _mix(x: jax.Array) -> jax.Array:
+    """The finaliser of MurmurHash3."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def scatter(key: jax.Array, streams: Sequence[Any], box: np.ndarray, like: jax.Array) -> jax.Array:
+    """Uniform points in `box`."""
+    low, size = box[:, 0].astype(like.dtype), np.ptp(box, axis=1).astype(like.dtype)
+    return low + size * uniform(key, streams, like.shape, like.dtype)
+
+
+def move_to_residual(
+    key: jax.Array, streams: Sequence[Any], box: np.ndarray, x: jax.Array, squares: Callable[[jax.Array], jax.Array]
+) -> jax.Array:
+    """Each point competes with a few fresh ones, and wins in proportion to its squared residual.
+
+    Repeated, this draws from a density proportional to the squared residual, with no sort and no gather.
+    """
+
+    def compete(turn: jax.Array, best: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        rival = jnp.where(turn == 0, x, scatter(key, [*streams, turn, 0], box, x))
+        size = squares(rival)
+        size = jnp.where(size < jnp.inf, size, 0)
+        total = best[1] + size
+        wins = uniform(key, [*streams, turn, 1], size.shape, size.dtype) * total < size
+        return jnp.where(wins[:, None], rival, best[0]), total
+
+    return jax.lax.fori_loop(np.int32(0), np.int32(CANDIDATES + 1), compete, (x, jnp.zeros(len(x), x.dtype)))[0]

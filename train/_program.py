@@ -1,0 +1,245 @@
+"""From a problem to a program."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pinnion.export._inference import row_entries
+from pinnion.export._program import Arrays, Call, Entry, Program, Stage
+from pinnion.runtime import PinnionError
+from pinnion.runtime._format import Array
+from pinnion.train import _upkeep
+from pinnion.train._ansatz import Ansatz
+from pinnion.train._gauss_newton import GaussNewton
+from pinnion.train._jets import Index
+from pinnion.train._methods import Method, Optax
+from pinnion.train._networks import MLP, differentiate
+from pinnion.train._objective import DATA, KEY, POINTS, WEIGHTS, Objective
+from pinnion.train._points import Adaptive, Random, Sampler, Sobol
+from pinnion.train._regions import INTERIOR, Region, System, check_points, count, numbers
+
+
+def program(
+    problem: System,
+    *,
+    network: Any = None,
+    optimizer: Any = None,
+    points: Any = None,
+    dtype: str = "float64",
+    seed: int = 0,
+    weights: Mapping[str, float] | None = None,
+    balance: int | None = None,
+    batch: int | None = None,
+    scaling: bool = True,
+) -> Program:
+    """The program that trains a network on `problem`, and evaluates it. `export.build` compiles it.
+
+    Args:
+        network: a `train.MLP`, or a Flax module from (n, coordinates) to (n, fields).
+        optimizer: `train.GaussNewton()` (the default), `train.LBFGS()` or any Optax transformation; or several in
+            turn, each but the last with its number of steps: `[(optax.adam(1e-3), 2000), train.GaussNewton()]`.
+        points: a `train.Grid`, `Random`, `Sobol` or `Adaptive`; or the equations' own points, (n, coordinates).
+        weights: what terms count for in the loss, by name. The rest count for 1.
+        balance: every so many steps, move the weights towards giving each term's gradient the same norm.
+        batch: use only so many of each term's points in a step, chosen at random.
+        scaling: whether to make coordinates, fields and residuals dimensionless.
+    """
+    options = {"weights": weights, "balance": balance, "batch": batch, "scaling": scaling}
+    return Setup(problem, network=network, optimizer=optimizer, points=points, dtype=dtype, seed=seed, **options).whole()
+
+
+@dataclasses.dataclass(frozen=True)
+class Phase:
+    """An optimiser, and the steps that it takes."""
+
+    method: Method
+    first: int
+    until: int | None
+
+
+class Setup:
+    """A problem with every choice made: its state, and each of its entry points. See `program`."""
+
+    def __init__(
+        self,
+        problem: System,
+        *,
+        network: Any = None,
+        optimizer: Any = None,
+        points: Any = None,
+        dtype: str = "float64",
+        seed: int = 0,
+        weights: Mapping[str, float] | None = None,
+        balance: int | None = None,
+        batch: int | None = None,
+        scaling: bool = True,
+    ) -> None:
+        if not isinstance(problem, System):
+            raise PinnionError(f"The problem must be a train.Problem or a train.ODE, not {problem!r:.60}.")
+        self.problem, self.phases = problem, _phases(optimizer)
+        self.notes: list[str] = []
+        with jax.enable_x64():
+            network = MLP() if network is None else network
+            self.ansatz = ansatz = Ansatz(problem, network, _precision(dtype), scaling, count(seed, "`seed`", least=0))
+            self.state = ansatz.state | _weights(problem, weights or {}, ansatz.dtype)
+            self.state[KEY] = np.random.SeedSequence(seed).generate_state(1)[0, ...]
+            self._place_points(points, np.random.default_rng([seed, 1]))
+            self._sizes = {region.name: len(self.state[POINTS + region.name]) for region in problem._regions}
+            self._step = self._step_entry(balance, batch)
+
+    def _place_points(self, points: Any, random: np.random.Generator) -> None:
+        problem, own = self.problem, None
+        if points is None:
+            n = min(256 * 4 ** (len(problem.coordinates) - 1), 2048)
+            points = Random(n) if self.phases[-1].method._stochastic else Adaptive(n)
+        elif not isinstance(points, Sampler):
+            if np.ndim(points) == 0:
+                raise PinnionError(f"`points` must be an array, or a sampler such as train.Sobol(1000), not {points!r}.")
+            own = check_points(points, INTERIOR, problem)
+            points = Sobol(len(own))
+        self._sampler: Sampler = points
+        self.drawn: list[Region] = []  # the regions whose points are ours to choose
+        for region in problem._regions:
+            found = own if own is not None and region.name == INTERIOR else region.points
+            if found is None:
+                assert region.box is not None
+                found = points.draw(region.box, random, region.name == INTERIOR)
+                self.drawn += [region] if np.ptp(region.box, axis=1).any() else []
+            self.state[POINTS + region.name] = self.ansatz.cast(found)
+            self.state |= {f"{DATA}{region.name}/{key}": self.ansatz.cast(v) for key, v in region.data.items()}
+
+    def _objective(self, method: Method, batch: int | None = None) -> Objective:
+        most = np.inf if batch is None else count(batch, "`batch`")
+        sizes = {name: int(min(size, most)) for name, size in self._sizes.items()}
+        return Objective(self.ansatz, sizes, pooled=method._pooled, tile=method._tile)
+
+    def _step_entry(self, balance: int | None, batch: int | None) -> Entry:
+        stages: list[Stage] = []
+        loops = []
+        for number, phase in enumerate(self.phases, 1):
+            several = len(self.phases) > 1
+            objective = self._objective(phase.method, batch)
+            plan = phase.method._plan(objective, f"optimizer/{number}/" if several else "optimizer/")
+            self.state |= plan.state
+            self.notes += [plan.note] if plan.note else []
+            upkeep = self._resampling(phase.method, objective)
+            upkeep += [] if balance is None else _upkeep.balance(objective, count(balance, "`balance`"))
+            own = [
+                dataclasses.replace(s, name=s.name + f"_{number}" * several, first=phase.first + s.first, until=phase.until)
+                for s in [*upkeep, *plan.stages]
+                if phase.until is None or phase.first + s.first < phase.until
+            ]
+            stages += own
+            loops += [[stage.name for stage in own if stage.every == 1]] if plan.loops else []
+        return Entry({}, stages, "report", reports=("loss", *self.problem.terms), loops=loops)
+
+    def _resampling(self, method: Method, objective: Objective) -> list[Stage]:
+        sampler = self._sampler
+        if isinstance(sampler, Random) and self.drawn:
+            every = int(method._stochastic) if sampler.every is None else sampler.every
+            return _upkeep.draw(self.drawn, every) if every else []
+        if isinstance(sampler, Adaptive) and self._interior in self.drawn:
+            return _upkeep.adapt(objective, self._interior, sampler.every or method._adapt_every)
+        return []
+
+    @property
+    def _interior(self) -> Region | None:
+        return next((region for region in self.problem._regions if region.name == INTERIOR), None)
+
+    @property
+    def _rows(self) -> dict[str, Array]:
+        return {"x": Array((len(self.problem.coordinates),), self.ansatz.dtype.name, rows=True)}
+
+    def training(self) -> dict[str, Entry]:
+        """ "step"; and "losses", which is the loss and each term's, over all the points, with no step taken."""
+        objective = self._objective(self.phases[-1].method)
+
+        def losses(call: Call) -> tuple[Arrays, Arrays]:
+            return {"y": objective.value(call, self.ansatz.variables(call.state), shared=False)}, {}
+
+        return {"step": self._step, "losses": Entry({}, [Stage("losses", losses)])}
+
+    def prediction(self, index: Index = (), derivatives: bool = False) -> dict[str, Entry]:
+        """ "predict": the fields at rows `x`, or one derivative of them."""
+
+        def predict(state: Arrays, x: jax.Array) -> Any:
+            outputs = functools.partial(self.ansatz.outputs, self.ansatz.weights(state))
+            return self.problem._present(differentiate(outputs, index)(x))
+
+        return dict(row_entries(predict, self._rows, derivatives))
+
+    def residual(self) -> dict[str, Entry]:
+        """ "residual": the size of the equations' dimensionless residual at rows `x`, if they hold throughout the box."""
+        objective, interior = self._objective(Optax(None)), self._interior
+        if interior is None:
+            return {}
+
+        def residual(call: Call) -> tuple[Arrays, Arrays]:
+            return {"y": jnp.sqrt(objective.squares(call.state, interior, call.values["x"]))}, {}
+
+        return {"residual": Entry(self._rows, [Stage("residual", residual, "map")])}
+
+    def program(self, entries: Mapping[str, Entry], state: Mapping[str, np.ndarray] | None = None) -> Program:
+        problem, scales = self.problem, self.ansatz.scales
+        sizes = [f"{size:.6g}" for sizes in (scales.offset, scales.amplitude, *scales.residuals.values()) for size in sizes]
+        equations = next((region for region in problem._regions if region.role == "equation"), problem._regions[0])
+        metadata = {
+            "coordinates": list(problem.coordinates),
+            "domain": problem._box.tolist(),
+            "problem": str(problem).splitlines(),
+            "notes": self.notes,
+        } | ({} if equations in self.drawn else {"geometry": POINTS + equations.name})
+        identity = hashlib.sha256(" ".join([str(problem), *sizes]).encode()).hexdigest()
+        return Program(dict(self.state if state is None else state), entries, identity, metadata)
+
+    def whole(self, state: Mapping[str, np.ndarray] | None = None) -> Program:
+        return self.program(self.prediction(derivatives=True) | self.training() | self.residual(), state)
+
+
+def _phases(optimizer: Any) -> list[Phase]:
+    def method(given: Any) -> Method:
+        if isinstance(given, Method):
+            return given
+        if not (hasattr(given, "init") and hasattr(given, "update")):
+            raise PinnionError(
+                "An optimiser must be train.GaussNewton(), train.LBFGS() or an Optax transformation such as "
+                f"optax.adam(1e-3), not {given!r:.60}."
+            )
+        return Optax(given)
+
+    if optimizer is None or not isinstance(optimizer, list | tuple) or hasattr(optimizer, "init"):
+        return [Phase(GaussNewton() if optimizer is None else method(optimizer), 0, None)]
+    pairs = [isinstance(given, list | tuple) and not hasattr(given, "init") and len(given) == 2 for given in optimizer]
+    if not pairs or pairs[-1] or not all(pairs[:-1]):
+        raise PinnionError(
+            "Give each optimiser but the last its number of steps, and the last none: "
+            "[(optax.adam(1e-3), 2000), train.GaussNewton()]."
+        )
+    ends = [0, *itertools.accumulate(count(steps, "An optimiser's number of steps") for _, steps in optimizer[:-1])]
+    methods = [method(given) for given in [*(pair[0] for pair in optimizer[:-1]), optimizer[-1]]]
+    return [Phase(*phase) for phase in zip(methods, ends, [*ends[1:], None], strict=True)]
+
+
+def _precision(dtype: Any) -> np.dtype:
+    for known in map(np.dtype, ("float32", "float64")):
+        if dtype is not None and any(dtype is alias or dtype == alias for alias in (known.name, getattr(jnp, known.name), known.type)):
+            return known
+    raise PinnionError(f"`dtype` must be 'float32' or 'float64', not {dtype!r}. A complex problem needs no other.")
+
+
+def _weights(problem: System, given: Mapping[str, float], dtype: np.dtype) -> dict[str, np.ndarray]:
+    for name, weight in given.items():
+        if name not in problem.terms:
+            raise PinnionError(f"`weights` names {name!r}, but the terms are {', '.join(problem.terms)}.")
+        if (found := numbers(weight, f"The weight of {name}", real=True)).ndim or found < 0:
+            raise PinnionError(f"The weight of {name} must be one number, at least 0, not {weight!r}.")
+    return {WEIGHTS + name: np.asarray(given.get(name, 1), dtype) for name in problem.terms}

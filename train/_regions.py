@@ -1,0 +1,185 @@
+"""What every kind of problem reduces to: named residual terms, each over a set of points."""
+
+from __future__ import annotations
+
+import abc
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pinnion.runtime import PinnionError
+from pinnion.train._jets import Index
+
+Operator = tuple[tuple[Index, float], ...]  # a weighted sum of derivatives
+Jets = Sequence[Mapping[Operator, Any]]  # for each site, each operator applied to all the real outputs (last axis)
+Constants = Mapping[str, Any]  # the unknowns and parameters, by name
+
+INTERIOR = "interior"  # the region that the equations share
+
+
+def derivative(index: Index) -> Operator:
+    return ((index, 1.0),)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Region:
+    """A set of points, and the terms that hold on it. Points are drawn from `box` unless `points` gives them."""
+
+    name: str
+    role: Literal["equation", "condition", "observation"]
+    terms: Mapping[str, int]  # how many real residuals each term has at a point
+    box: np.ndarray | None = None  # (coordinates, 2); both ends are equal for a coordinate that is fixed
+    points: np.ndarray | None = None
+    data: Mapping[str, np.ndarray]  # a row for each point
+
+    @property
+    def width(self) -> int:
+        return sum(self.terms.values())
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class JetRegion(Region):
+    """Terms whose derivatives are known beforehand, so that they can be pushed through the network together.
+
+    A site is a place where the fields are evaluated: the point itself, or the far side for a periodic condition.
+    `residual(xp, x, jets, constants, data)` gives a list of arrays, `width` numbers in all for each point; `xp` is `numpy` or `jax.numpy`.
+    """
+
+    operators: tuple[Operator, ...]
+    sites: tuple[Callable[[ModuleType, Any], Any], ...]  # (xp, points) -> points
+    residual: Callable[[ModuleType, Any, Jets, Constants, Mapping[str, Any]], Sequence[Any]]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class FunctionRegion(Region):
+    """Terms that are given the fields as a function: `residual(outputs, point, constants, data)` is (width,)."""
+
+    residual: Callable[[Callable[[jax.Array], jax.Array], jax.Array, Constants, Mapping[str, Any]], jax.Array]
+
+
+@dataclass(frozen=True)
+class Scales:
+    """Typical sizes, which make a problem dimensionless: output = offset + amplitude * network."""
+
+    offset: np.ndarray  # for each real output
+    amplitude: np.ndarray
+    residuals: Mapping[str, np.ndarray]  # by region, for each real residual
+
+
+class System(abc.ABC):
+    """The base of `Problem` and `ODE`. A complex field is two real outputs, side by side."""
+
+    coordinates: tuple[str, ...]
+    unknowns: dict[str, np.ndarray]
+    parameters: dict[str, np.ndarray]
+    _box: np.ndarray
+    _axes: tuple[tuple[int, ...], ...]  # for each scalar field, the coordinates that it depends on
+    _complex: bool
+    _regions: list[Region]
+    _starts_at_offset = False  # whether the outputs equal their offsets, exactly, where the first coordinate starts
+
+    @property
+    def terms(self) -> tuple[str, ...]:
+        """The names of the residual terms, as losses and weights use them."""
+        return tuple(name for region in self._regions for name in region.terms)
+
+    @property
+    def _outputs(self) -> int:
+        return len(self._axes) * (1 + self._complex)
+
+    @abc.abstractmethod
+    def _scales(self) -> Scales: ...
+
+    @abc.abstractmethod
+    def _present(self, outputs: jax.Array) -> jax.Array | dict[str, jax.Array]:
+        """The real outputs (last axis) in the form that the user knows."""
+
+    def _fields(self, outputs: jax.Array) -> jax.Array:
+        """The real outputs as one number for each field."""
+        return jax.lax.complex(outputs[..., 0::2], outputs[..., 1::2]) if self._complex else outputs
+
+    def _at_own_axes(self, outputs: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+        """`outputs(x)`, but each field sees the middle of any coordinate that it does not depend on."""
+        result = None
+        for axes in dict.fromkeys(self._axes):
+            seen = np.isin(np.arange(len(self._box)), axes)
+            found = outputs(x if seen.all() else jnp.where(seen, x, self._box.mean(1).astype(x.dtype)))
+            mine = np.repeat([own == axes for own in self._axes], 1 + self._complex)
+            result = found if result is None else jnp.where(mine, found, result)
+        assert result is not None
+        return result
+
+
+def as_reals(values: jax.Array) -> jax.Array:
+    """A flat real vector, with the two parts of a complex number side by side."""
+    return jnp.stack([values.real, values.imag], -1).ravel() if jnp.iscomplexobj(values) else values.ravel()
+
+
+def named_by(fn: Callable[..., Any], constants: Constants) -> dict[str, Any]:
+    """Those of `constants` that `fn` takes by keyword."""
+    parameters = inspect.signature(fn).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in constants.items() if takes_any or name in parameters}
+
+
+def numbers(value: Any, what: str, *, real: bool = False) -> np.ndarray:
+    """A finite float64 or complex128 copy of `value`."""
+    try:
+        array = np.array(value)
+        if array.dtype.kind not in "biufcO":
+            raise TypeError
+        array = array.astype(complex)
+    except (TypeError, ValueError):
+        raise PinnionError(f"{what} must be numbers in a regular array, not {value!r:.60}.") from None
+    if not np.isfinite(array).all():
+        where = f", first at index {np.argwhere(~np.isfinite(array))[0].tolist()}" if array.ndim else ""
+        raise PinnionError(f"There is NaN or infinity in {what[0].lower()}{what[1:]}{where}. Give finite numbers only.")
+    if not (array.imag.any() or (np.iscomplexobj(value) and not real)):
+        return array.real.copy()
+    if real:
+        raise PinnionError(f"{what} must be real, not complex.")
+    return array
+
+
+def count(value: Any, what: str, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise PinnionError(f"{what} must be a whole number, at least {least}, not {value!r}.")
+    return int(value)
+
+
+def interval(ends: Any, name: str) -> np.ndarray:
+    found = numbers(ends, f"The interval of {name}", real=True)
+    if found.shape != (2,):
+        raise PinnionError(f"The interval of {name} must be a pair (low, high), not {ends!r}.")
+    if found[0] >= found[1]:
+        fault = "reversed" if found[0] > found[1] else "empty"
+        raise PinnionError(f"The interval of {name}, ({found[0]:g}, {found[1]:g}), is {fault}. Give (low, high).")
+    return found
+
+
+def check_points(points: Any, what: str, system: System) -> np.ndarray:
+    """`points` as (n, coordinates), with at least one, all inside the domain."""
+    found, size = numbers(points, f"The points of {what}", real=True), len(system.coordinates)
+    if found.size == 0:
+        raise PinnionError(f"{what} has no points. Give it at least one, or leave it out.")
+    if found.ndim == 1 and size == 1:
+        found = found[:, None]
+    if found.ndim != 2 or found.shape[1] != size:
+        raise PinnionError(
+            f"The points of {what} have shape {found.shape}, but must be (n, {size}): "
+            f"a column for each of {', '.join(system.coordinates)}."
+        )
+    for name, column, (low, high) in zip(system.coordinates, found.T, system._box, strict=True):
+        slack = 1e-6 * (high - low)  # points may have been held in float32
+        if (outside := column[(column < low - slack) | (column > high + slack)]).size:
+            raise PinnionError(
+                f"{what} is outside the domain: it has {name} = {outside[0]:g}, but {name} runs from {low:g} to "
+                f"{high:g}. Move it, or widen the domain."
+            )
+    return found

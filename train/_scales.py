@@ -1,0 +1,162 @@
+"""The typical size of each field and of each residual, found from the problem alone.
+
+Trial fields, constant or smooth, are put into the terms. A field's offset is the constant that its conditions ask
+for, and its amplitude is the size at which it balances what drives it. Nothing here depends on the units.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pinnion.runtime import PinnionError
+from pinnion.train._regions import FunctionRegion, JetRegion, Region, Scales, System
+
+SAMPLES = 64
+Probe = Callable[[np.ndarray, np.ndarray], np.ndarray]  # (offset, amplitude) -> residuals, (samples, width)
+
+
+def estimate(system: System) -> Scales:
+    probes = {region: _probe(system, region) for region in system._regions}
+    parts = 1 + system._complex
+    fields = np.repeat(np.eye(len(system._axes)), parts, axis=1)  # which outputs are each field's
+    with np.errstate(all="ignore"):
+        offset = _offsets(system, probes)
+        amplitude = _amplitudes(probes, offset, fields) @ fields
+        residuals = {region.name: _residual_scale(probe, offset, amplitude) for region, probe in probes.items()}
+    return Scales(offset, amplitude, residuals)
+
+
+def _probe(system: System, region: Region) -> Probe:
+    """Residuals for fields that are `offset + amplitude * sin(k . x + phase)`, with another k at each point."""
+    random = np.random.default_rng(0)
+    size, outputs = len(system._box), system._outputs
+    if region.points is None:
+        assert region.box is not None
+        rows, x = np.arange(0), random.uniform(*region.box.T, (SAMPLES, size))
+    else:
+        rows = np.linspace(0, len(region.points) - 1, SAMPLES).round().astype(int)
+        x = region.points[rows]
+    data = {key: column[rows] for key, column in region.data.items()}
+    k = random.uniform(2, 4, (SAMPLES, outputs, size)) * random.choice([-1, 1], (SAMPLES, outputs, size))
+    k /= np.ptp(system._box, axis=1)
+    phase = random.uniform(0, 2 * np.pi, (SAMPLES, outputs)) - k @ system._box.mean(1)
+    constants = system.unknowns | system.parameters
+
+    if isinstance(region, FunctionRegion):
+
+        def at_point(offset: jax.Array, amplitude: jax.Array, k: jax.Array, phase: jax.Array, *row: jax.Array):
+            def trial(at: jax.Array) -> jax.Array:
+                return offset + amplitude * jnp.sin(k @ at + phase)
+
+            return region.residual(functools.partial(system._at_own_axes, trial), row[0], constants, row[1])
+
+        compiled = jax.jit(jax.vmap(at_point, (None, None, 0, 0, 0, 0)))
+
+        def call(offset: np.ndarray, amplitude: np.ndarray) -> np.ndarray:
+            with jax.enable_x64():
+                return np.asarray(compiled(offset, amplitude, k, phase, x, data))
+
+        return call
+
+    assert isinstance(region, JetRegion)
+    angles = [np.einsum("nod,nd->no", k, site(np, x)) + phase for site in region.sites]
+    waves = [
+        {
+            operator: sum(c * np.prod(k**index, -1) * np.sin(angle + sum(index) * np.pi / 2) for index, c in operator)
+            for operator in region.operators
+        }
+        for angle in angles
+    ]
+    of_constant = {operator: sum(c for index, c in operator if not any(index)) for operator in region.operators}
+
+    def evaluate(offset: np.ndarray, amplitude: np.ndarray) -> np.ndarray:
+        jets = [{op: of_constant[op] * offset + amplitude * wave for op, wave in site.items()} for site in waves]
+        found = np.stack([np.broadcast_to(part, SAMPLES) for part in region.residual(np, x, jets, constants, data)], 1)
+        if np.iscomplexobj(found):
+            raise PinnionError(f"{' or '.join(region.terms)} is complex, but the problem is real. Write it with sp.I.")
+        return found
+
+    return evaluate
+
+
+def _rms(values: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(values**2)))
+
+
+def _offsets(system: System, probes: dict[Region, Probe]) -> np.ndarray:
+    """For each output, the mean of the values asked for by the conditions that are linear in it and hold no other."""
+    zero, units = np.zeros(system._outputs), np.eye(system._outputs)
+    asked: list[list[float]] = [[] for _ in units]
+    for region, probe in probes.items():
+        if region.role == "equation":
+            continue
+        base = probe(zero, zero)
+        step = 2.0**40  # so large that no size of `base` can hide its effect in rounding
+        slopes = np.array([(probe(step * unit, zero) - base) / step for unit in units])
+        for column in range(region.width):
+            (held,) = np.nonzero(slopes[:, :, column].any(1))
+            if len(held) == 1:
+                slope, again = slopes[held[0], :, column], probe(-2 * step * units[held[0]], zero)[:, column]
+                if np.allclose((base[:, column] - again) / (2 * step), slope, rtol=1e-3, atol=0):
+                    asked[held[0]].append(-(slope @ base[:, column]) / (slope @ slope))
+    return np.array([np.mean(values) if values else 0.0 for values in asked])
+
+
+def _amplitudes(probes: dict[Region, Probe], offset: np.ndarray, fields: np.ndarray) -> np.ndarray:
+    """Fields that a term drives directly come first, and then those that they drive in turn."""
+    columns = [
+        (lambda amplitude, probe=probe, column=column: probe(offset, amplitude @ fields)[:, column])
+        for region, probe in probes.items()
+        for column in range(region.width)
+    ]
+    units = np.eye(len(fields))
+    rest = units[0] * 0
+    # Rounding leaves a little of a condition that the offset meets exactly; that drives nothing.
+    noise = [
+        1e3 * _rms(probe(offset * (1 + 1e-15), 0 * offset)[:, column] - probe(offset, 0 * offset)[:, column])
+        for region, probe in probes.items()
+        for column in range(region.width)
+    ]
+    holds = [[f for f, unit in enumerate(units) if _differs(fn(1e9 + rest), fn(1e9 * (1 - unit)))] for fn in columns]
+    found = rest.copy()
+    while not found.all():
+        alone: dict[int, list[float]] = {}
+        coupled: dict[int, list[float]] = {}
+        for fn, held, floor in zip(columns, holds, noise, strict=True):
+            base = fn(found)
+            for f in held:
+                if not found[f] and _rms(base) > floor and (size := _balance(fn, found, units[f], base)):
+                    (alone if len(held) == 1 else coupled).setdefault(f, []).append(size)
+        # A weak coupling would ask for a huge amplitude, so there the smallest is believed.
+        sizes = {f: max(v) for f, v in alone.items()} or {f: min(v) for f, v in coupled.items()}
+        if not sizes:
+            first = int(np.argmin(found))
+            sizes = {first: float(np.abs(offset * fields[first]).max()) or 1.0}
+        found[list(sizes)] = list(sizes.values())
+    return found
+
+
+def _differs(a: np.ndarray, b: np.ndarray) -> bool:
+    return not (np.isfinite(a).all() and np.array_equal(a, b))
+
+
+def _balance(fn: Callable[..., np.ndarray], found: np.ndarray, unit: np.ndarray, base: np.ndarray) -> float | None:
+    """The amplitude at which one more field changes a residual by as much as it already is."""
+    low, high, size = -30.0, 30.0, _rms(base)
+    for _ in range(16):
+        middle = (low + high) / 2
+        low, high = (middle, high) if _rms(fn(found + 10**middle * unit) - base) < size else (low, middle)
+    return 10**low if low > -30 and high < 30 else None
+
+
+def _residual_scale(probe: Probe, offset: np.ndarray, amplitude: np.ndarray) -> np.ndarray:
+    """How much each residual changes when the fields vary by their amplitudes."""
+    change = probe(offset, amplitude) - probe(offset, amplitude / 2)
+    usable = np.isfinite(change)
+    size = 2 * np.sqrt(np.sum(np.where(usable, change, 0) ** 2, 0) / np.maximum(usable.sum(0), 1))
+    return np.where(size > 0, size, 1.0)
