@@ -7,6 +7,8 @@ from pinnion.train._ode import ODE
 from pinnion.train._points import Adaptive, Grid, Random, Sobol
 from pinnion.train._problem import Observed, Problem, Residual
 from pinnion.train._program import program
+from pinnion.train._solution import Solution
+from pinnion.train._solve import solve
 
 __all__ = [
     "LBFGS",
@@ -20,5 +22,7 @@ __all__ = [
     "Random",
     "Residual",
     "Sobol",
+    "Solution",
     "program",
+    "solve",
 ]

@@ -166,6 +166,7 @@ class _Step:
         for at in reversed(range(self.attempts)):
             factor = jnp.where(losses[0] - found[at] > promised / 2, factors[at], factor)
             step, least = jnp.where(found[at] < least, steps[at], step), jnp.where(found[at] < least, found[at], least)
+        step = jnp.where(jnp.isfinite(slope), step, jnp.nan)  # no damping cures this, so let the runtime report it
         damping = call.state[self.damping] * jnp.where(least < losses[0], factor, 4)
         damping = jnp.clip(damping, 4 * jnp.finfo(slope.dtype).eps, 1e6)
         return {LOSSES: losses}, self.objective.ansatz.stored(self._moved(call, step)) | {self.damping: damping}

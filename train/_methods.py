@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+import optax
 
 from pinnion.export._program import LOSSES, Arrays, Call, Stage
-from pinnion.train._networks import path_name
+from pinnion.export._trees import NamedTree
 from pinnion.train._objective import Objective
 
 RATE = "optimizer/rate"  # state: a factor on the updates of Optax optimisers
@@ -50,29 +50,26 @@ class Optax(Method):
 
     def _plan(self, objective: Objective, prefix: str) -> Plan:
         ansatz = objective.ansatz
-        leaves, structure = jax.tree.flatten_with_path(jax.jit(self.transformation.init)(ansatz.variables(ansatz.state)))
-        first = {prefix + path_name(path): ansatz.cast(np.asarray(leaf)) for path, leaf in leaves}
+        with jax.enable_x64(ansatz.dtype == np.float64):
+            own = NamedTree(jax.jit(self.transformation.init)(ansatz.variables(ansatz.state)), prefix.rstrip("/"))
 
         def gradient(call: Call) -> tuple[Arrays, Arrays]:
             losses, slopes = objective.value_and_gradient(call, ansatz.variables(call.state))
             return {"sums": losses} | {f"gradient/{name}": slope for name, slope in slopes.items()}, {}
 
         def update(call: Call) -> tuple[Arrays, Arrays]:
-            import optax  # slow to import, and whoever made the transformation has done it
-
             variables, losses = ansatz.variables(call.state), call.values["sums"]
             slopes = {name: call.values[f"gradient/{name}"] for name in variables}
             changes, moved = optax.with_extra_args_support(self.transformation).update(
                 slopes,
-                jax.tree.unflatten(structure, [call.state[name] for name in first]),
+                own.unflatten(call.state),
                 variables,
                 value=losses[0],
                 grad=slopes,
                 value_fn=lambda variables: objective.value(call, variables, shared=False)[0],
             )
             variables = {name: (v + call.state[RATE] * changes[name]).astype(v.dtype) for name, v in variables.items()}
-            kept = zip(first.items(), jax.tree.leaves(moved), strict=True)
-            return {LOSSES: losses}, ansatz.stored(variables) | {n: jnp.asarray(v, was.dtype) for (n, was), v in kept}
+            return {LOSSES: losses}, ansatz.stored(variables) | own.flatten(moved)
 
         stages = [Stage("gradient", gradient, "split"), Stage("update", update)]
-        return Plan(first | {RATE: np.ones((), ansatz.dtype)}, stages, loops=True)
+        return Plan(own.initial | {RATE: np.ones((), ansatz.dtype)}, stages, loops=True)

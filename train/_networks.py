@@ -11,8 +11,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import linen, nnx
 
+from pinnion.export._models import adapt
+from pinnion.export._user_code import blamed
 from pinnion.runtime import PinnionError
+from pinnion.runtime._format import Array
 from pinnion.train import _jets
 from pinnion.train._jets import Index
 from pinnion.train._regions import Operator, System, count, derivative
@@ -186,41 +190,32 @@ class FlaxNetwork(Network):
     """An NNX or Linen module that maps (n, coordinates) to (n, fields)."""
 
     def __init__(self, module: Any, system: System, middle: np.ndarray, radius: np.ndarray, seed: int) -> None:
-        from flax import linen, nnx  # slow to import, and an MLP needs neither
-
         super().__init__(middle, radius)
-        example = np.zeros((3, len(middle)))
-        if isinstance(module, nnx.Module):
-            module = nnx.clone(module)
-            module.eval()
-            graph, trained, rest = nnx.split(module, nnx.Param, ...)
-            self._apply = lambda trained, z: nnx.merge(graph, trained, rest, copy=True)(z)
-        elif isinstance(module, linen.Module):
-            variables = dict(jax.jit(module.init)(jax.random.key(seed), example))
-            trained = variables.pop("params", {})
-            self._apply = lambda trained, z: module.apply({"params": trained, **variables}, z)
-        else:
+        if not isinstance(module, nnx.Module | linen.Module):
             raise PinnionError(f"`network` must be a train.MLP, or a Flax NNX or Linen module, not {module!r:.60}.")
-        leaves, self._structure = jax.tree.flatten_with_path(trained)
-        self.weights = {path_name(path).removesuffix("/value"): np.asarray(leaf) for path, leaf in leaves}
-        fields = len(system._axes)
-        need = f"{fields} complex outputs, or {2 * fields} real ones" if system._complex else f"{fields} real outputs"
-        try:
-            found = jax.eval_shape(self._apply, trained, example)
-        except (TypeError, ValueError) as error:
-            raise PinnionError(
-                f"The network fails on points of shape (n, {len(middle)}), a column for each coordinate: {error}"
-            ) from error
+        example, fields = np.zeros((3, len(middle))), len(system._axes)
+        inputs = {"x": Array(example.shape[1:], "float64", rows=True)}
+        with blamed(inputs):
+            variables = jax.jit(module.init)(jax.random.key(seed), example) if isinstance(module, linen.Module) else None
+            self._module = adapt(module, variables, inputs)
+            self.weights = {name.removeprefix("params/"): w for name, w in self._module.params.initial.items()}
+            found = jax.eval_shape(self._apply, self.weights, example)
         is_complex = found.dtype.kind == "c"
         if found.shape[:1] != (3,) or found.size * (1 + is_complex) != 3 * system._outputs or is_complex > system._complex:
+            need = f"{fields} complex outputs or {2 * fields} real ones" if system._complex else f"{fields} real outputs"
             raise PinnionError(
                 f"The network maps 3 points to {found.dtype}{list(found.shape)}, but this problem needs {need} for each."
             )
 
     def __call__(self, weights: Weights, x: jax.Array) -> jax.Array:
-        trained = jax.tree.unflatten(self._structure, [weights[name] for name in self.weights])
-        return real_outputs(self._apply(trained, self._scaled(x)).reshape(len(x), -1)).astype(x.dtype)
+        outputs = real_outputs(self._apply(weights, self._scaled(x)).reshape(len(x), -1))
+        if outputs.dtype.itemsize < x.dtype.itemsize:
+            raise PinnionError(
+                f"The network computes in {outputs.dtype}, but the program is {x.dtype}. Leave `dtype` out of its "
+                "layers, or pass dtype='float32'."
+            )
+        return outputs.astype(x.dtype)
 
-
-def path_name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator="/")
+    def _apply(self, weights: Weights, z: jax.Array) -> jax.Array:
+        state = {name: jnp.asarray(array) for name, array in self._module.state.items() if not name.startswith("params/")}
+        return self._module.bind(state | {f"params/{name}": w for name, w in weights.items()}, False)[0](z)

@@ -175,7 +175,7 @@ class Setup:
             outputs = functools.partial(self.ansatz.outputs, self.ansatz.weights(state))
             return self.problem._present(differentiate(outputs, index)(x))
 
-        return dict(row_entries(predict, self._rows, derivatives))
+        return row_entries(predict, self._rows, derivatives, self.state)
 
     def residual(self) -> dict[str, Entry]:
         """ "residual": the size of the equations' dimensionless residual at rows `x`, if they hold throughout the box."""
@@ -194,6 +194,7 @@ class Setup:
         equations = next((region for region in problem._regions if region.role == "equation"), problem._regions[0])
         metadata = {
             "coordinates": list(problem.coordinates),
+            "fields": list(problem.fields),
             "domain": problem._box.tolist(),
             "problem": str(problem).splitlines(),
             "notes": self.notes,

@@ -76,6 +76,7 @@ class System(abc.ABC):
     """The base of `Problem` and `ODE`. A complex field is two real outputs, side by side."""
 
     coordinates: tuple[str, ...]
+    fields: tuple[str, ...] = ("u",)
     unknowns: dict[str, np.ndarray]
     parameters: dict[str, np.ndarray]
     _box: np.ndarray

@@ -1,0 +1,155 @@
+"""A trained network, with the evidence of how good it is."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from pinnion import export, runtime
+from pinnion.export._build import build_for_device
+from pinnion.export._program import Entry, Program
+from pinnion.runtime import Model, PinnionError, _plot
+from pinnion.runtime._workers import allowed_cores
+from pinnion.train._ansatz import UNKNOWNS
+from pinnion.train._program import Setup
+
+Reason = Literal["converged", "stalled", "seconds", "steps", "callback"]
+
+_MESSAGES = {
+    "converged": "The loss fell as far as is useful.",
+    "stalled": "The loss stopped improving. For a better answer, try a larger network or more points.",
+    "seconds": "Time ran out before the loss stopped improving. For a better answer, raise `seconds`.",
+    "steps": "It took all the steps that were asked for.",
+    "callback": "The callback stopped it.",
+}
+
+
+class Workshop:
+    """Builds programs for one device, in a folder that lasts as long as it does."""
+
+    def __init__(self, device: str, threads: int | None) -> None:
+        self._device, self._threads = device, allowed_cores() if threads is None else threads
+        self._folder = tempfile.TemporaryDirectory(prefix="pinnion-")
+
+    def load(self, program: Program) -> Model:
+        path = Path(tempfile.mkdtemp(dir=self._folder.name), "solution")
+        build_for_device(program, path, self._device)
+        return runtime.load(path, device=self._device, threads=self._threads)
+
+    def __del__(self) -> None:
+        self._folder.cleanup()
+
+
+class Solution:
+    """What `train.solve` gives. Call it with one array for each coordinate, by position or by name.
+
+    Attributes:
+        reason: why training stopped: "converged", "stalled", "seconds", "steps" or "callback". `message` says more.
+        losses: the loss, and each term's mean squared dimensionless residual, at the training points.
+        held_out: the same for each term whose points were not given, at points that training never saw.
+        compile_seconds, seconds: the time spent before the first step, and in training.
+        model: the loaded training program, which can go on training.
+    """
+
+    def __init__(
+        self,
+        setup: Setup,
+        workshop: Workshop,
+        model: Model,
+        reason: Reason,
+        losses: dict[str, float],
+        held_out: dict[str, float],
+        *,
+        compile_seconds: float,
+        seconds: float,
+    ) -> None:
+        self._setup, self._workshop, self.model = setup, workshop, model
+        self.reason, self.message, self.losses, self.held_out = reason, _MESSAGES[reason], losses, held_out
+        self.compile_seconds, self.seconds = compile_seconds, seconds
+        self._evaluators: dict[Any, Model] = {}
+
+    @property
+    def steps(self) -> int:
+        return self.model.steps
+
+    @property
+    def history(self) -> dict[str, np.ndarray]:
+        """The loss and each term's, at the steps under "step"."""
+        return self.model.history
+
+    @property
+    def unknowns(self) -> dict[str, Any]:
+        """The constants that were found, by name."""
+        found = {name: self.model.state[UNKNOWNS + name] for name in self._setup.problem.unknowns}
+        return {name: value if value.ndim else value.item() for name, value in found.items()}
+
+    def __call__(self, /, *coordinates: Any, **named: Any) -> Any:
+        return self.derivative()(*coordinates, **named)
+
+    def derivative(self, *along: Any) -> Callable[..., Any]:
+        """A derivative, to call like the solution. `along` is as for SymPy's `diff`: (x, t), or (x, 2)."""
+        names, orders, last = self._setup.problem.coordinates, [0] * len(self._setup.problem.coordinates), None
+        for given in along:
+            if str(given) in names:
+                last = names.index(str(given))
+                orders[last] += 1
+            elif last is not None and str(given).isdecimal():
+                orders[last], last = orders[last] + int(given) - 1, None
+            else:
+                raise PinnionError(f"Cannot differentiate along {given!r}. The coordinates are {', '.join(names)}.")
+        index = tuple(orders)
+        return lambda *given, **named: self._evaluate(index, lambda: self._setup.prediction(index), given, named)
+
+    def residual(self, /, *coordinates: Any, **named: Any) -> np.ndarray:
+        """The size of the equations' dimensionless residual."""
+        if not self._setup.residual():
+            raise PinnionError("These equations are train.Residual functions, which hold only at their own points.")
+        return self._evaluate("residual", self._setup.residual, coordinates, named)
+
+    def build(self, path: str | os.PathLike[str], *, targets: Sequence[str] = ("cpu",), overwrite: bool = False) -> Path:
+        """Compile an artifact that holds the trained state. It evaluates, and can go on training."""
+        return export.build(self._setup.whole(self.model.state), path, targets=targets, overwrite=overwrite)
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """Draw the solution, the residual and the history. Gives the Matplotlib figure, and saves it to `path`."""
+        model = self._evaluator("plot", lambda: self._setup.prediction() | self._setup.residual())
+        return _plot.draw(model, self.history, path)
+
+    def _evaluator(self, key: Any, entries: Callable[[], dict[str, Entry]]) -> Model:
+        """Each is compiled when it is first wanted, so that none delays training."""
+        state = {name: array for name, array in self.model.state.items() if name in self._setup.state}
+        state = {name: array for name, array in state.items() if not name.startswith("optimizer/")}
+        if key not in self._evaluators:
+            self._evaluators[key] = self._workshop.load(self._setup.program(entries(), state))
+        self._evaluators[key].set_state(state)
+        return self._evaluators[key]
+
+    def _evaluate(self, key: Any, entries: Callable[[], dict[str, Entry]], given: Sequence[Any], named: dict[str, Any]) -> Any:
+        names = self._setup.problem.coordinates
+        if len(given) > len(names) or set(named) != set(names[len(given) :]):
+            raise PinnionError(f"The solution takes one array for each coordinate: ({', '.join(names)}).")
+        columns = [np.asarray(column) for column in (*given, *(named[name] for name in names[len(given) :]))]
+        if len({column.shape for column in columns} - {()}) > 1:
+            shapes = ", ".join(f"{name} is {column.shape}" for name, column in zip(names, columns, strict=True))
+            raise PinnionError(f"The coordinates must have the same shape, or be single numbers, but {shapes}.")
+        x = np.stack(np.broadcast_arrays(*columns), -1)
+        model = self._evaluator(key, entries)
+        found = model.call(next(iter(model.manifest.entries)), x.reshape(-1, len(names)))
+
+        def shaped(rows: np.ndarray) -> np.ndarray:
+            return rows.reshape(x.shape[:-1] + rows.shape[1:])
+
+        return {name: shaped(rows) for name, rows in found.items()} if isinstance(found, dict) else shaped(found)
+
+    def __repr__(self) -> str:
+        width = max(map(len, self.losses))
+        lines = [f"Solution after {self.steps} steps in {self.seconds:.1f} s. {self.message}"]
+        for name, loss in self.losses.items():
+            held_out = f"  (held out: {self.held_out[name]:.1e})" if name in self.held_out else ""
+            lines.append(f"  {name:{width}}  {loss:.1e}{held_out}")
+        return "\n".join(lines + [f"  {name} = {value}" for name, value in self.unknowns.items()])

@@ -1,0 +1,142 @@
+"""Compile a problem, train it through the runtime, and judge the result."""
+
+from __future__ import annotations
+
+import bisect
+import math
+import statistics
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pinnion.runtime import Model, PinnionError
+from pinnion.runtime._progress import Progress, TrainingProgress
+from pinnion.train._objective import POINTS
+from pinnion.train._program import Setup
+from pinnion.train._regions import System, count
+from pinnion.train._solution import Reason, Solution, Workshop
+
+Callback = Callable[[int, dict[str, float]], Any]
+
+CONVERGED = 1e-16  # a dimensionless loss; the residuals are then 1e-8 of the terms that they are made of
+OVERFITTED = 100  # how many times the training loss a held-out loss must be to deserve a warning
+HELD_OUT_POINTS = 2000
+_CALL_SECONDS = 0.25
+
+
+def solve(
+    problem: System,
+    *,
+    steps: int | None = None,
+    seconds: float = 60,
+    device: str = "cpu",
+    threads: int | None = None,
+    callback: Callback | None = None,
+    every: int = 100,
+    **options: Any,
+) -> Solution:
+    """Compile `train.program(problem, **options)` for `device`, and train it.
+
+    Args:
+        steps: take exactly so many. Without it, train until the loss stops improving or `seconds` have passed.
+        threads: on the CPU. By default, one for each core that this process may use.
+        callback: `callback(step, losses)` runs `every` so many steps and after the last. It stops by returning true.
+    """
+    count(every, "`every`")
+    count(steps or 0, "`steps`", least=0)
+    if not (isinstance(seconds, int | float) and seconds > 0):
+        raise PinnionError(f"`seconds` must be a positive number, not {seconds!r}.")
+    if callback is not None and not callable(callback):
+        raise PinnionError(f"`callback` must be a function of (step, losses), not {callback!r:.60}.")
+    started = time.perf_counter()
+    with Progress("preparing") as progress:
+        setup = Setup(problem, **options)
+        for line in [*str(problem).splitlines(), *setup.notes]:
+            progress.update(line, now=True)
+    workshop = Workshop(device, threads)
+    model = workshop.load(setup.program(setup.training()))
+    compiled = time.perf_counter()
+    with TrainingProgress(steps, seconds=seconds) as progress:
+        reason = _train(model, _Watch(setup), steps, seconds, callback, every, progress)
+    times = {"compile_seconds": compiled - started, "seconds": time.perf_counter() - compiled}
+    solution = Solution(setup, workshop, model, reason, _losses(model), _held_out(setup, model), **times)
+    _warn_of_overfitting(solution)
+    return solution
+
+
+class _Watch:
+    """Decides when the last optimiser has done what it can. It looks at fixed steps, so a run is repeatable."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._first, self._patience = setup.phases[-1].first, setup.phases[-1].method._patience
+        self.interval = self._patience // 10
+        self._steps: list[int] = []
+        self._losses: list[float] = []
+
+    def __call__(self, step: int, loss: float) -> Reason | None:
+        if step % self.interval or step <= self._first:
+            return None
+        if loss < CONVERGED:
+            return "converged"
+        self._steps.append(step)
+        self._losses.append(loss)
+        window = max(self._patience, (step - self._first) // 4)
+        if step - self._first < 2 * window:
+            return None
+        earlier, later = (bisect.bisect_right(self._steps, step - n * window) for n in (2, 1))
+        change = statistics.median(self._losses[later:]) / statistics.median(self._losses[earlier:later])
+        # A loss that has jumped is one whose points have just found something new to fit.
+        return "stalled" if 0.95 < change < 2 else None
+
+
+def _train(
+    model: Model, watch: _Watch, steps: int | None, seconds: float, callback: Callback | None, every: int, progress: Callback
+) -> Reason:
+    deadline, most = time.perf_counter() + seconds, 1
+    reason: Reason | None = "steps" if steps == 0 else None
+    while reason is None:
+        started, before = time.perf_counter(), model.steps
+        pauses = [every - before % every, watch.interval - before % watch.interval if steps is None else steps - before]
+        taken = min(most, *pauses)
+        losses = model.fit(taken, every=2**30)
+        now = time.perf_counter()
+        most = max(1, int(_CALL_SECONDS * taken / (now - started)))
+        progress(model.steps, losses)
+        if steps is None:
+            reason = watch(model.steps, losses["loss"]) or ("seconds" if now >= deadline else None)
+        elif model.steps == steps:
+            reason = "steps"
+        if callback is not None and (reason or model.steps % every == 0) and callback(model.steps, losses):
+            reason = reason or "callback"
+    return reason
+
+
+def _losses(model: Model) -> dict[str, float]:
+    return dict(zip(model.manifest.entries["step"].reports, model.call("losses").tolist(), strict=True))
+
+
+def _held_out(setup: Setup, model: Model) -> dict[str, float]:
+    """The mean squared residual at fresh points, for each term whose points are not the user's own."""
+    state, random = model.state, np.random.default_rng([int(model.steps), 2])
+    trained = {POINTS + region.name: state[POINTS + region.name] for region in setup.drawn}
+    rounds = []
+    for _ in range(math.ceil(HELD_OUT_POINTS / max(map(len, trained.values()), default=math.inf))):
+        boxes = [region.box for region in setup.drawn if region.box is not None]
+        model.set_state({n: random.uniform(*b.T, x.shape) for (n, x), b in zip(trained.items(), boxes, strict=True)})
+        rounds.append(_losses(model))
+    model.set_state(trained)
+    return {term: statistics.fmean(found[term] for found in rounds) for region in setup.drawn for term in region.terms}
+
+
+def _warn_of_overfitting(solution: Solution) -> None:
+    for term, found in solution.held_out.items():
+        if not found <= OVERFITTED * max(solution.losses["loss"], solution.losses[term], CONVERGED):
+            warnings.warn(
+                f"The held-out residual of {term} is far above its training residual (mean squares of {found:.1e} and "
+                f"{solution.losses[term]:.1e}): the network fits its points, and not what lies between them. Use more "
+                "points, or train.Adaptive.",
+                stacklevel=3,
+            )
