@@ -184,7 +184,7 @@ class Setup:
             return {}
 
         def residual(call: Call) -> tuple[Arrays, Arrays]:
-            return {"y": jnp.sqrt(objective.squares(call.state, interior, call.values["x"]))}, {}
+            return {"y": jnp.sqrt(objective.squares(call.state, interior, call.inputs["x"]))}, {}
 
         return {"residual": Entry(self._rows, [Stage("residual", residual, "map")])}
 
