@@ -1,7 +1,7 @@
 """An inverse problem: find the four rates of the Lotka-Volterra equations from 100 samples, starting from 1.
 
-    $ python examples/inverse.py
-    alpha 1.5000, beta 1.0000, gamma 3.0000, delta 1.0000
+$ python examples/inverse.py
+alpha 1.5000, beta 1.0000, gamma 3.0000, delta 1.0000
 """
 
 import numpy as np

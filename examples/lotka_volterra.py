@@ -32,7 +32,9 @@ reported = {
 
 
 def exact(ts):
-    found = solve_ivp(lambda t, u: f(u, t, **RATES), (0, 3), [1, 1], "DOP853", dense_output=True, rtol=1e-12, atol=1e-12)
+    found = solve_ivp(
+        lambda t, u: f(u, t, **RATES), (0, 3), [1, 1], "DOP853", dense_output=True, rtol=1e-12, atol=1e-12
+    )
     return found.sol(ts).T
 
 

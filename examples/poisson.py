@@ -1,7 +1,7 @@
 """Poisson's equation on the unit square, with every default.
 
-    $ python examples/poisson.py
-    relative error: below 1e-6
+$ python examples/poisson.py
+relative error: below 1e-6
 """
 
 import numpy as np

@@ -1,7 +1,7 @@
 """A complex, periodic PDE: the nonlinear Schrödinger equation, whose pulse narrows to a peak and widens again.
 
-    $ python examples/schrodinger.py   # trains for up to ten minutes, and draws schrodinger.png
-    relative error: below 1e-3
+$ python examples/schrodinger.py   # trains for up to ten minutes, and draws schrodinger.png
+relative error: below 1e-3
 """
 
 import numpy as np

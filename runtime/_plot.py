@@ -79,7 +79,9 @@ class _Domain:
             if not np.iscomplexobj(values):
                 panels.append((name, curves))
                 continue
-            parts = {f"Re {name}": np.real, f"Im {name}": np.imag} | ({f"|{name}|": np.abs} if len(self._box) > 1 else {})
+            parts = {f"Re {name}": np.real, f"Im {name}": np.imag} | (
+                {f"|{name}|": np.abs} if len(self._box) > 1 else {}
+            )
             panels += [(title, {label: part(c) for label, c in curves.items()}) for title, part in parts.items()]
         if "residual" in self._model.manifest.entries:
             panels.append((_RESIDUAL, {"": self._model.call("residual", self._x)}))
@@ -119,7 +121,9 @@ def _show_history(axes: Any, history: Mapping[str, np.ndarray]) -> None:
         return
     curves = {name: values for name, values in history.items() if name != "step"}
     for name, values in curves.items():
-        axes.plot(history["step"], values, label=name, **({"color": "black", "zorder": 3} if name == "loss" else {"lw": 1}))
+        axes.plot(
+            history["step"], values, label=name, **({"color": "black", "zorder": 3} if name == "loss" else {"lw": 1})
+        )
     if (curves["loss"] >= 0).all() and curves["loss"].any():
         axes.set_yscale("log", nonpositive="mask")
     if len(curves) <= _MOST_IN_LEGEND:

@@ -99,7 +99,10 @@ class _Step:
         normal, slope = call.values["normal"], call.values["slope"]
         shift, inverse = self._invert(call, normal)
         start = {"step": jnp.zeros_like(slope), "pull": slope, "attempt": call.values["sums"]}
-        records = {"steps": jnp.zeros((self.attempts, len(slope)), slope.dtype), "found": jnp.zeros(self.attempts, slope.dtype)}
+        records = {
+            "steps": jnp.zeros((self.attempts, len(slope)), slope.dtype),
+            "found": jnp.zeros(self.attempts, slope.dtype),
+        }
         return {"shift": shift, "inverse": inverse} | start | records, {}
 
     def _invert(self, call: Call, gram: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -111,8 +114,15 @@ class _Step:
 
     def _correct(self, call: Call) -> tuple[Arrays, Arrays]:
         values = call.values
-        step = values["step"] - (values["inverse"] @ (values["pull"] + values["shift"] * values["step"])) @ values["inverse"]
-        return {"step": step, "steps": _append(values["steps"], step), "found": _append(values["found"], values["attempt"][0])}, {}
+        step = (
+            values["step"]
+            - (values["inverse"] @ (values["pull"] + values["shift"] * values["step"])) @ values["inverse"]
+        )
+        return {
+            "step": step,
+            "steps": _append(values["steps"], step),
+            "found": _append(values["found"], values["attempt"][0]),
+        }, {}
 
     def _attempt(self, call: Call) -> tuple[Arrays, Arrays]:
         objective, ansatz, state = self.objective, self.objective.ansatz, call.state
@@ -145,7 +155,9 @@ class _Step:
         def attempt(target: jax.Array, _: None) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
             step = -((inverse @ target) @ inverse) @ jacobian
             moved = self._moved(call, step)
-            now = [(root * g.residuals(state, moved, tile)).T.ravel() for root, (g, tile) in zip(roots, whole, strict=True)]
+            now = [
+                (root * g.residuals(state, moved, tile)).T.ravel() for root, (g, tile) in zip(roots, whole, strict=True)
+            ]
             return jnp.concatenate(now) - jacobian @ step, (step, sum(jnp.sum(part**2) for part in now))
 
         steps, tried = jax.lax.scan(attempt, residuals, length=self.attempts)[1]

@@ -135,7 +135,9 @@ class Perceptron(Network):
     ) -> tuple[ByOperator, Callable[[ByOperator], dict[str, jax.Array]]]:
         """`jets`, and a function from their cotangents to each point's own gradient of the weights."""
         pushed, jacobian = _jets.push_with_jacobian(*self._arguments(weights, x, operators))
-        jets, pull = jax.vjp(lambda found: {op: real_outputs(found[op]) for op in operators}, {op: pushed[_key(op)] for op in operators})
+        jets, pull = jax.vjp(
+            lambda found: {op: real_outputs(found[op]) for op in operators}, {op: pushed[_key(op)] for op in operators}
+        )
 
         def gradients(cotangents: ByOperator) -> dict[str, jax.Array]:
             layers = jacobian({_key(operator): found for operator, found in pull(cotangents)[0].items()})
@@ -196,13 +198,21 @@ class FlaxNetwork(Network):
         example, fields = np.zeros((3, len(middle))), len(system._axes)
         inputs = {"x": Array(example.shape[1:], "float64", rows=True)}
         with blamed(inputs):
-            variables = jax.jit(module.init)(jax.random.key(seed), example) if isinstance(module, linen.Module) else None
+            variables = (
+                jax.jit(module.init)(jax.random.key(seed), example) if isinstance(module, linen.Module) else None
+            )
             self._module = adapt(module, variables, inputs)
             self.weights = {name.removeprefix("params/"): w for name, w in self._module.params.initial.items()}
             found = jax.eval_shape(self._apply, self.weights, example)
         is_complex = found.dtype.kind == "c"
-        if found.shape[:1] != (3,) or found.size * (1 + is_complex) != 3 * system._outputs or is_complex > system._complex:
-            need = f"{fields} complex outputs or {2 * fields} real ones" if system._complex else f"{fields} real outputs"
+        if (
+            found.shape[:1] != (3,)
+            or found.size * (1 + is_complex) != 3 * system._outputs
+            or is_complex > system._complex
+        ):
+            need = (
+                f"{fields} complex outputs or {2 * fields} real ones" if system._complex else f"{fields} real outputs"
+            )
             raise PinnionError(
                 f"The network maps 3 points to {found.dtype}{list(found.shape)}, but this problem needs {need} for each."
             )
@@ -217,5 +227,7 @@ class FlaxNetwork(Network):
         return outputs.astype(x.dtype)
 
     def _apply(self, weights: Weights, z: jax.Array) -> jax.Array:
-        state = {name: jnp.asarray(array) for name, array in self._module.state.items() if not name.startswith("params/")}
+        state = {
+            name: jnp.asarray(array) for name, array in self._module.state.items() if not name.startswith("params/")
+        }
         return self._module.bind(state | {f"params/{name}": w for name, w in weights.items()}, False)[0](z)

@@ -64,7 +64,9 @@ class Group:
         jets = ansatz.network.jets(weights, places, self._operators)
         return jax.vmap(self._at_point, (None, 0, 0))(constants, self._by_site(places, jets), tile)
 
-    def linearise(self, state: State, variables: Variables, tile: Tile, factor: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def linearise(
+        self, state: State, variables: Variables, tile: Tile, factor: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
         """`residuals`, and the Jacobian of `factor` times them, (width, rows, flat variables)."""
         ansatz, rows = self.ansatz, len(tile.x)
         if not (isinstance(self.regions[0], JetRegion) and isinstance(ansatz.network, Perceptron)):
@@ -127,7 +129,9 @@ class Group:
         def tile(index: Any) -> Tile:
             row = index * rows + jnp.arange(rows, dtype=jnp.int32)
             member = sum((row >= start).astype(jnp.int32) for start in starts[1:])
-            pick = functools.partial(jax.lax.dynamic_index_in_dim, index=index, keepdims=False, allow_negative_indices=False)
+            pick = functools.partial(
+                jax.lax.dynamic_index_in_dim, index=index, keepdims=False, allow_negative_indices=False
+            )
             return Tile(pick(x), jnp.asarray(member), jax.tree.map(pick, data))
 
         return tiles, tile
@@ -163,7 +167,9 @@ class Group:
     def _by_site(self, places: jax.Array, jets: ByOperator) -> list[ByOperator]:
         sites = len(self._jet_regions[0].sites)
         fields = self.ansatz.unscale(places, jets)
-        return [{op: jet.reshape(sites, -1, jet.shape[-1])[site] for op, jet in fields.items()} for site in range(sites)]
+        return [
+            {op: jet.reshape(sites, -1, jet.shape[-1])[site] for op, jet in fields.items()} for site in range(sites)
+        ]
 
     def _at_point(self, constants: Constants, jets: Sequence[ByOperator], row: Tile) -> jax.Array:
         found = jnp.zeros(self.width, self.ansatz.dtype)
@@ -216,7 +222,9 @@ class Objective:
             one = jax.jit(lambda tile, group=group: of_tile(group, tile), inline=True)
             if tiles == 1:  # no loop, so a GPU need not read a condition back
                 found = one(tile(np.int32(0)))
-                found = jax.tree.map(lambda leaf, first=first: jnp.where(first == 0, leaf, 0), found) if shared else found
+                found = (
+                    jax.tree.map(lambda leaf, first=first: jnp.where(first == 0, leaf, 0), found) if shared else found
+                )
                 total = found if total is None else jax.tree.map(jnp.add, total, found)
                 continue
             if total is None:
@@ -251,7 +259,9 @@ class Objective:
 
         return self.total(call, of_tile, shared=shared)
 
-    def value_and_gradient(self, call: Call, variables: Variables, *, shared: bool = True) -> tuple[jax.Array, Variables]:
+    def value_and_gradient(
+        self, call: Call, variables: Variables, *, shared: bool = True
+    ) -> tuple[jax.Array, Variables]:
         """The `losses`, and the direction in which the loss rises fastest."""
 
         def of_tile(group: Group, tile: Tile) -> tuple[jax.Array, Variables]:

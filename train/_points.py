@@ -30,7 +30,9 @@ class Sampler(abc.ABC):
         return points
 
     @abc.abstractmethod
-    def _fractions(self, box: np.ndarray, free: np.ndarray, random: np.random.Generator, is_interior: bool) -> np.ndarray:
+    def _fractions(
+        self, box: np.ndarray, free: np.ndarray, random: np.random.Generator, is_interior: bool
+    ) -> np.ndarray:
         """Points in the unit cube of the `free` coordinates."""
 
 
@@ -44,7 +46,9 @@ class Grid(Sampler):
         if not (numbers(self.step, "The step of a Grid", real=True) > 0).all():
             raise PinnionError(f"The step of a Grid must be positive, not {self.step}.")
 
-    def _fractions(self, box: np.ndarray, free: np.ndarray, random: np.random.Generator, is_interior: bool) -> np.ndarray:
+    def _fractions(
+        self, box: np.ndarray, free: np.ndarray, random: np.random.Generator, is_interior: bool
+    ) -> np.ndarray:
         if np.shape(self.step) not in ((), (len(box),)):
             raise PinnionError(f"A Grid needs one step, or one for each of the {len(box)} coordinates: {self.step}.")
         sizes = [math.ceil(cells * (1 - 1e-9)) + 1 for cells in (np.ptp(box, axis=1) / self.step)[free]]
@@ -66,7 +70,9 @@ class _Counted(Sampler):
                 raise PinnionError(f"{self} would leave a term with no points. Ask for at least one.")
             count(number, "The number of points")
 
-    def _fractions(self, box: np.ndarray, free: np.ndarray, random: np.random.Generator, is_interior: bool) -> np.ndarray:
+    def _fractions(
+        self, box: np.ndarray, free: np.ndarray, random: np.random.Generator, is_interior: bool
+    ) -> np.ndarray:
         size = int(free.sum())
         # A face has the interior's spacing, but a line is cheap, and gets half of it.
         on_face = min(self.n, round(self.n ** (size / len(box)) * (2 if size == 1 else 1)))

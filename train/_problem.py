@@ -158,7 +158,9 @@ class Problem(System):
             check_points(site(np, corners), f"{what} ({self._describe(next(iter(parts)))})", self)
         return region
 
-    def _observed(self, translator: _symbolic.Translator, name: str, parts: list[sp.Expr], given: Observed) -> JetRegion:
+    def _observed(
+        self, translator: _symbolic.Translator, name: str, parts: list[sp.Expr], given: Observed
+    ) -> JetRegion:
         values = numbers(given.values, f"The values of {name}")
         if values.ndim > 1:
             raise PinnionError(
@@ -252,7 +254,9 @@ class Problem(System):
                 f"{name} = {low:g}" if low == high else f"{low:g} <= {name} <= {high:g}"
                 for name, (low, high) in zip(self.coordinates, () if region.box is None else region.box, strict=False)
             ]
-            lines += [f"{term}: {self._describe(term)}{'  for ' * bool(places)}{', '.join(places)}" for term in region.terms]
+            lines += [
+                f"{term}: {self._describe(term)}{'  for ' * bool(places)}{', '.join(places)}" for term in region.terms
+            ]
         return "\n".join(lines)
 
 

@@ -54,7 +54,9 @@ def program(
         scaling: whether to make coordinates, fields and residuals dimensionless.
     """
     options = {"weights": weights, "balance": balance, "batch": batch, "scaling": scaling}
-    return Setup(problem, network=network, optimizer=optimizer, points=points, dtype=dtype, seed=seed, **options).whole()
+    return Setup(
+        problem, network=network, optimizer=optimizer, points=points, dtype=dtype, seed=seed, **options
+    ).whole()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +105,9 @@ class Setup:
             points = Random(n) if self.phases[-1].method._stochastic else Adaptive(n)
         elif not isinstance(points, Sampler):
             if np.ndim(points) == 0:
-                raise PinnionError(f"`points` must be an array, or a sampler such as train.Sobol(1000), not {points!r}.")
+                raise PinnionError(
+                    f"`points` must be an array, or a sampler such as train.Sobol(1000), not {points!r}."
+                )
             own = check_points(points, INTERIOR, problem)
             points = Sobol(len(own))
         self._sampler: Sampler = points
@@ -134,7 +138,9 @@ class Setup:
             upkeep = self._resampling(phase.method, objective)
             upkeep += [] if balance is None else _upkeep.balance(objective, count(balance, "`balance`"))
             own = [
-                dataclasses.replace(s, name=s.name + f"_{number}" * several, first=phase.first + s.first, until=phase.until)
+                dataclasses.replace(
+                    s, name=s.name + f"_{number}" * several, first=phase.first + s.first, until=phase.until
+                )
                 for s in [*upkeep, *plan.stages]
                 if phase.until is None or phase.first + s.first < phase.until
             ]
@@ -190,7 +196,9 @@ class Setup:
 
     def program(self, entries: Mapping[str, Entry], state: Mapping[str, np.ndarray] | None = None) -> Program:
         problem, scales = self.problem, self.ansatz.scales
-        sizes = [f"{size:.6g}" for sizes in (scales.offset, scales.amplitude, *scales.residuals.values()) for size in sizes]
+        sizes = [
+            f"{size:.6g}" for sizes in (scales.offset, scales.amplitude, *scales.residuals.values()) for size in sizes
+        ]
         equations = next((region for region in problem._regions if region.role == "equation"), problem._regions[0])
         metadata = {
             "coordinates": list(problem.coordinates),
@@ -232,7 +240,9 @@ def _phases(optimizer: Any) -> list[Phase]:
 
 def _precision(dtype: Any) -> np.dtype:
     for known in map(np.dtype, ("float32", "float64")):
-        if dtype is not None and any(dtype is alias or dtype == alias for alias in (known.name, getattr(jnp, known.name), known.type)):
+        if dtype is not None and any(
+            dtype is alias or dtype == alias for alias in (known.name, getattr(jnp, known.name), known.type)
+        ):
             return known
     raise PinnionError(f"`dtype` must be 'float32' or 'float64', not {dtype!r}. A complex problem needs no other.")
 

@@ -111,7 +111,9 @@ class Solution:
             raise PinnionError("These equations are train.Residual functions, which hold only at their own points.")
         return self._evaluate("residual", self._setup.residual, coordinates, named)
 
-    def build(self, path: str | os.PathLike[str], *, targets: Sequence[str] = ("cpu",), overwrite: bool = False) -> Path:
+    def build(
+        self, path: str | os.PathLike[str], *, targets: Sequence[str] = ("cpu",), overwrite: bool = False
+    ) -> Path:
         """Compile an artifact that holds the trained state. It evaluates, and can go on training."""
         return export.build(self._setup.whole(self.model.state), path, targets=targets, overwrite=overwrite)
 
@@ -129,7 +131,9 @@ class Solution:
         self._evaluators[key].set_state(state)
         return self._evaluators[key]
 
-    def _evaluate(self, key: Any, entries: Callable[[], dict[str, Entry]], given: Sequence[Any], named: dict[str, Any]) -> Any:
+    def _evaluate(
+        self, key: Any, entries: Callable[[], dict[str, Entry]], given: Sequence[Any], named: dict[str, Any]
+    ) -> Any:
         names = self._setup.problem.coordinates
         if len(given) > len(names) or set(named) != set(names[len(given) :]):
             raise PinnionError(f"The solution takes one array for each coordinate: ({', '.join(names)}).")

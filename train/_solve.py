@@ -93,7 +93,13 @@ class _Watch:
 
 
 def _train(
-    model: Model, watch: _Watch, steps: int | None, seconds: float, callback: Callback | None, every: int, progress: Callback
+    model: Model,
+    watch: _Watch,
+    steps: int | None,
+    seconds: float,
+    callback: Callback | None,
+    every: int,
+    progress: Callback,
 ) -> Reason:
     deadline, most = time.perf_counter() + seconds, 1
     reason: Reason | None = "steps" if steps == 0 else None

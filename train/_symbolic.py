@@ -225,7 +225,9 @@ def _function(symbols: Sequence[sp.Symbol], parts: Sequence[sp.Expr]) -> Callabl
         for part in parts
     ]
     return functools.cache(
-        lambda xp: sp.lambdify(symbols, exact, "scipy" if xp is np else "jax", dummify=True, cse=True, docstring_limit=0)
+        lambda xp: sp.lambdify(
+            symbols, exact, "scipy" if xp is np else "jax", dummify=True, cse=True, docstring_limit=0
+        )
     )
 
 
