@@ -19,16 +19,15 @@ from ._maths import FUNCTIONS, Maths
 _DTYPES = {"f64": jnp.float64, "f32": jnp.float32, "f16": jnp.float16, "bf16": jnp.bfloat16}
 
 
+def is_elementary(operation: ir.Operation) -> bool:
+    return operation.name.removeprefix("stablehlo.") in FUNCTIONS and str(operation.result.type.element_type) in _DTYPES
+
+
 def replace(module: ir.Module, operations: list[ir.Operation]) -> None:
-    """Rewrites those of the module's `operations` that we have a function for."""
     defined = set()
     for operation in operations:
-        name = operation.name.removeprefix("stablehlo.")
-        if name not in FUNCTIONS:
-            continue
         result = ir.RankedTensorType(operation.result.type)
-        if (element := str(result.element_type)) not in _DTYPES:
-            continue
+        name, element = operation.name.removeprefix("stablehlo."), str(result.element_type)
         symbol, count = f"pinnion.{name}.{element}", len(operation.operands)
         if symbol not in defined:
             defined.add(symbol)

@@ -172,8 +172,6 @@ _CONTROL: dict[str, Callable[..., list[Any]]] = {
 
 def _needs_rule(eqn: JaxprEqn) -> bool:
     name = eqn.primitive.name
-    if name == "convert_element_type":
-        return _is_complex(eqn) or _conversions.needs_rule(*_dtypes(eqn))
     return name in _RULES or name in REFUSED or name in ("scan", "cond", "custom_linear_solve") or _is_complex(eqn)
 
 

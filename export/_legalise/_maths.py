@@ -107,11 +107,54 @@ class Maths:
         result = self._where(rough > self._bias + 2, math.inf, result)
         result = self._where(rough < -(self._bias + self._digits + 3), 0, result)
         result = self._where((size == 1) & (y == y), 1, self._where(size == size, result, size))
-        whole = lax.floor(y) == y
-        odd = whole & (lax.floor(y * 0.5) != y * 0.5)
+        whole = self.floor(y) == y
+        odd = whole & (self.floor(y * 0.5) != y * 0.5)
         result = lax.select(odd, self._flipped(result, self._bits(x)), result)
         result = self._where((x < 0) & (x > -math.inf) & ~whole, math.nan, result)
         return self._where((x == 1) | (y == 0), 1, result)
+
+    # The baseline x86-64 has no instruction for rounding, and no CPU has one for the remainder.
+
+    def round_nearest_even(self, x: Array) -> Array:
+        size, whole = lax.abs(x), 2.0**self._digits
+        return self._flipped(lax.select(size < whole, size + whole - whole, size), self._bits(x))
+
+    def round_nearest_afz(self, x: Array) -> Array:
+        below = self.floor(lax.abs(x))
+        return self._flipped(lax.select(lax.abs(x) - below >= 0.5, below + 1, below), self._bits(x))
+
+    def floor(self, x: Array) -> Array:
+        nearest = self.round_nearest_even(x)
+        return lax.select(nearest > x, nearest - 1, nearest)
+
+    def ceil(self, x: Array) -> Array:
+        return -self.floor(-x)
+
+    def remainder(self, x: Array, y: Array) -> Array:
+        # Exactly, as (x's mantissa times 2 to the difference of the exponents) modulo y's mantissa.
+        (top, high), (modulus, low) = self._integers(x), self._integers(y)
+        modulus, gap = lax.max(modulus, self._integer(1)), lax.max(high - low, self._integer(0))
+
+        def product(a: Array, b: Array) -> Array:
+            """Congruent to a b, and small: the quotient is only rough, but the wrapping arithmetic is exact."""
+            quotient = a.astype(self._real) * b.astype(self._real) / modulus.astype(self._real)
+            return a * b - quotient.astype(self._integer) * modulus
+
+        squarings = 6 if self._double else 4
+        power = lax.rem(self._integer(1) << (gap >> squarings), modulus)
+        for bit in reversed(range(squarings)):
+            power = lax.rem(product(power, power) << (gap >> bit & 1), modulus)
+        rest = lax.rem(product(lax.rem(top, modulus), power), modulus)
+        rest = lax.select(rest < 0, rest + modulus, rest).astype(self._real)
+        result = self._flipped(rest * 2.0**-self._digits * self._float(low << self._digits), self._bits(x))
+        defined = (lax.abs(x) < math.inf) & (lax.abs(y) > 0)
+        return self._where(defined, lax.select(lax.abs(x) < lax.abs(y), x, result), math.nan)
+
+    def _integers(self, x: Array) -> tuple[Array, Array]:
+        """The mantissa and the biased exponent of |x|."""
+        bits = self._bits(lax.abs(x))
+        exponent = lax.max(self._right(bits, self._digits), self._integer(1))
+        return bits - (exponent - 1 << self._digits), exponent
 
     def _clamped(self, x: Array, low: float) -> Array:
         return lax.min(lax.max(x, self._real(low)), self._real((self._bias + 1.25) * math.log(2)))

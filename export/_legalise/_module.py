@@ -21,14 +21,18 @@ def finish(module: ir.Module) -> str:
         operations = _run(module, "func.func(chlo-legalize-to-stablehlo)")
         if any(operation.name == _BARRIER for operation in operations):
             operations = _run(module, "inline{default-pipeline=}")  # so that each use of a barrier is marked apart
+        elementary = [operation for operation in operations if _elementwise.is_elementary(operation)]
         for number, operation in enumerate(operations):
-            if operation.name == _BARRIER:  # IREE merges barriers that look alike, and with them `_loops.owned` arrays
+            name = operation.name
+            if name == _BARRIER:  # IREE merges barriers that look alike, and with them the arrays of `_loops.owned`
                 operation.attributes["pinnion.id"] = ir.StringAttr.get(str(number))
-            elif operation.name == "stablehlo.while":
-                _forward_invariants(operation)
-            elif operation.name == "stablehlo.custom_call" or operation.name.startswith("chlo."):
+            elif name == "stablehlo.while":
+                _mend_loop(operation)
+            elif name == "stablehlo.reverse":
+                _reverse_as_signed(operation)
+            elif name == "stablehlo.custom_call" or name.startswith("chlo."):
                 _refuse(operation)
-        _elementwise.replace(module, operations)
+        _elementwise.replace(module, elementary)
         return str(module.operation.get_asm(enable_debug_info=True))
 
 
@@ -45,14 +49,58 @@ def _run(module: ir.Module, pipeline: str) -> list[ir.Operation]:
     return found
 
 
-def _forward_invariants(loop: ir.Operation) -> None:
-    """JAX carries a loop's bound along with its counter. IREE counts on the host only if the bound comes from outside."""
+def _mend_loop(loop: ir.Operation) -> None:
     test, body = (region.blocks[0] for region in loop.regions)
-    returned = body.operations[len(body.operations) - 1].operands
-    for start, tested, given, kept in zip(loop.operands, test.arguments, body.arguments, returned, strict=True):
-        if given == kept:
-            tested.replace_all_uses_with(start)
-            given.replace_all_uses_with(start)
+    end, changing = list(body.operations)[-1], []
+    for n, start in enumerate(loop.operands):
+        if body.arguments[n] != end.operands[n]:
+            changing.append(n)
+            continue
+        # JAX carries a loop's bound along with its counter. IREE counts on the host only if it comes from outside.
+        for value in (test.arguments[n], body.arguments[n], loop.results[n]):
+            value.replace_all_uses_with(start)
+    if not changing or _is_counted(test, body):
+        return
+    # IREE drops the results of a while loop that are unused or repeated, and then crashes on having fewer results than
+    # carried values, as it does in the line search of optax.lbfgs. Barriers keep every one distinct and in use.
+    with loop.location:
+        with ir.InsertionPoint(end):
+            distinct = stablehlo.OptimizationBarrierOp([end.operands[n] for n in changing])
+        with ir.InsertionPoint.after(loop):
+            used = stablehlo.OptimizationBarrierOp([loop.results[n] for n in changing])
+    for n, inside, outside in zip(changing, distinct.results, used.results, strict=True):
+        end.operands[n] = inside
+        loop.results[n].replace_all_uses_except(outside, used.operation)
+
+
+def _is_counted(test: ir.Block, body: ir.Block) -> bool:
+    """Whether the loop is `while i < n: i += constant`, which IREE makes a for loop."""
+    steps = [operation for operation in test.operations if operation.name != "stablehlo.constant"]
+    if len(steps) != 2 or steps[0].name != "stablehlo.compare":
+        return False
+    (counter, bound), arguments = steps[0].operands, list(test.arguments)
+    upwards = "LT" in str(steps[0].attributes["comparison_direction"])
+    if not upwards or counter not in arguments or bound in arguments or str(counter.type)[:8] != "tensor<i":
+        return False
+    n = arguments.index(counter)
+    step = list(body.operations)[-1].operands[n].owner
+    return (
+        getattr(step, "name", None) == "stablehlo.add"
+        and step.operands[0] == body.arguments[n]
+        and getattr(step.operands[1].owner, "name", None) == "stablehlo.constant"
+    )
+
+
+def _reverse_as_signed(reverse: ir.Operation) -> None:
+    """IREE cannot reverse unsigned integers, which random keys are."""
+    array = ir.RankedTensorType(reverse.result.type)
+    if not str(array.element_type).startswith("ui"):
+        return
+    with ir.InsertionPoint(reverse), reverse.location:
+        signed = ir.RankedTensorType.get(array.shape, ir.IntegerType.get_signless(array.element_type.width))
+        bits = stablehlo.reverse(stablehlo.bitcast_convert(signed, reverse.operands[0]), reverse.attributes["dimensions"])
+        reverse.result.replace_all_uses_with(stablehlo.bitcast_convert(array, bits))
+    reverse.erase()
 
 
 def _refuse(operation: ir.Operation) -> None:
