@@ -41,7 +41,7 @@ def run(text: str, flags: Sequence[str]) -> bytes:
 
 
 def run_for_object(text: str, flags: Sequence[str]) -> tuple[bytes, bytes]:
-    """`run` for static linking: its output, and the object file that it writes beside it (empty if it has no kernels)."""
+    """`run` for static linking: its output, and the object file of its kernels (empty if there are none)."""
 
     def both(log: str) -> bytes:
         with tempfile.TemporaryDirectory() as folder:

@@ -1,6 +1,6 @@
 """A network for one column of an atmosphere: a GRU that runs down 60 levels of 10 inputs, and one that runs back up.
 
-    python model.py artifacts/column_rnn
+    python model.py build/column_rnn
 
 The weights are random, as they would be before training.
 """

@@ -23,7 +23,7 @@ __all__ = ["build"]
 
 
 def build(folder: Path, manifest: Manifest, cpu: str | None) -> Target:
-    """Add native/ to `folder`, and check it. With no `cpu`, it is for any processor with this one's vector instructions."""
+    """Add native/ to `folder`, and check it. With no `cpu`, it needs only this one's level of instructions."""
     target = _cpus.named(cpu) if cpu else _cpus.own_level()
     name = _identifiers.prefix(manifest.name)
     staged = {f.name for entry in manifest.entries.values() for stage in entry.stages for f in stage.functions}

@@ -31,7 +31,8 @@ STATUSES = (
     Status(
         "CPU",
         "CPU",
-        "This CPU lacks features that the library was built to use: {cpu}. Rebuild it for this CPU, or for an older one such as native:x86-64-v2.",
+        "This CPU lacks features that the library was built to use: {cpu}. "
+        "Rebuild it on this machine, with `pinnion rebuild ARTIFACT --target native`.",
     ),
     Status(
         "FILE", "FILE_ACCESS", "The checkpoint's file cannot be read or written. Check the path and the free space."

@@ -40,7 +40,7 @@ def write(
     state: Mapping[str, np.ndarray],
     cases: Sequence[Case],
 ) -> None:
-    """All that a library is compiled from, and its public files. It has the functions of `cases`, and starts from `state`."""
+    """The sources and public files of a library that has the functions of `cases`, and starts from `state`."""
     blob = Blob()
     functions = [case.function for case in cases]
     signatures = {

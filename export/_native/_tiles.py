@@ -25,7 +25,7 @@ _STATE = "shaken.safetensors"
 def that_agree(
     workshop: Workshop, manifest: Manifest, cases: Sequence[Case], state: Mapping[str, np.ndarray]
 ) -> list[Function]:
-    """Of the functions of `cases`, which are those of `predict`, the largest group that agree in every place of a tile."""
+    """Of the functions of `predict`, whose `cases` these are, the largest group that agree in every place."""
     random = np.random.default_rng(0)
     shaken = {  # weights that start as zero would hide a difference
         name: (array + 0.01 * random.standard_normal(array.shape)).astype(array.dtype)

@@ -15,7 +15,7 @@ _FLAGS = ("-std=gnu11", "-fPIC", "-fno-fast-math", "-fno-lto", "-c")
 
 
 class Workshop:
-    """`folder` has the sources, blob.bin and kernels.o. Tools get relative paths, so their output holds none of ours."""
+    """`folder` has the sources, blob.bin and kernels.o. Tools get relative paths, so no output holds its own."""
 
     def __init__(self, folder: Path, name: str) -> None:
         self.folder, self._name = folder.absolute(), name
