@@ -7,14 +7,15 @@ import ctypes
 import fcntl
 import hashlib
 import os
-import secrets
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from pinnion.runtime import PinnionError, _checkpoint
 from pinnion.runtime._artifact import read_manifest
+from pinnion.runtime._files import leftovers, partial_path, sync_folder
 from pinnion.runtime._format import CHECKS, MANIFEST, STATE
+from pinnion.runtime._locks import lock_path, sole_writer
 
 _OURS = {MANIFEST, STATE, CHECKS, "stablehlo", "modules", "native", "inline"}
 
@@ -45,37 +46,64 @@ def digest(path: Path) -> str:
 
 @contextlib.contextmanager
 def staged(folder: Path, last_check: Callable[[Path], None]) -> Iterator[Path]:
-    """A new folder to fill, which then takes the place of `folder`. `last_check(new)` runs just before, under a lock."""
-    new = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}.partial")
+    """A new folder to fill, which then replaces `folder`. `last_check(new)` runs just before, under a lock."""
+    new = partial_path(folder)
     try:
-        new.mkdir(parents=True)
-        yield new
-        _flush(new)
-        with _locked(folder.parent):
-            last_check(new)
-            _swap_in(new, folder)
+        with contextlib.ExitStack() as building:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with _locked(folder.parent):
+                _clear_up_after_kills(folder)
+                with _not_training(folder):  # said now, and not after the compile
+                    new.mkdir()
+                building.enter_context(_locked(new))
+            yield new
+            _flush(new)
+            with _locked(folder.parent), _not_training(folder):
+                last_check(new)
+                _swap_in(new, folder)
+                sync_folder(folder.parent)
     except OSError as error:
         raise PinnionError(
-            f"Cannot write {folder}: {error.strerror}. Any earlier artifact is unchanged. Check the path and the free space."
+            f"Cannot write {folder}: {error.strerror or error}. Any earlier artifact is unchanged. "
+            "Check the path and the free space."
         ) from error
     finally:
         shutil.rmtree(new, ignore_errors=True)
 
 
+def _not_training(folder: Path) -> contextlib.AbstractContextManager[None]:
+    return sole_writer(folder / STATE) if (folder / STATE).exists() else contextlib.nullcontext()
+
+
+def _clear_up_after_kills(folder: Path) -> None:
+    """A build holds the lock of its staging folder for as long as it lives."""
+    for old in leftovers(folder, ".old"):
+        if not folder.exists():
+            old.rename(folder)
+    for partial in leftovers(folder):
+        with contextlib.suppress(OSError), _locked(partial, wait=False) as abandoned:
+            if abandoned:
+                shutil.rmtree(partial)
+
+
 def _flush(folder: Path) -> None:
-    for path in folder.rglob("*"):
-        if path.is_file():
+    for path in (*folder.rglob("*"), folder):
+        if path.is_dir():
+            sync_folder(path)
+        else:
             with open(path, "rb") as file:
                 os.fsync(file.fileno())
 
 
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
+def _locked(folder: Path, *, wait: bool = True) -> Iterator[bool]:
+    """Gives whether the lock was had: some cluster file systems have none."""
+    descriptor, held = os.open(folder, os.O_RDONLY), False
     try:
-        with contextlib.suppress(OSError):  # some cluster file systems have no locks
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            held = True
+        yield held
     finally:
         os.close(descriptor)
 
@@ -85,16 +113,43 @@ def _swap_in(new: Path, folder: Path) -> None:
     if not folder.exists():
         new.rename(folder)
         return
-    for path in folder.iterdir():  # the user's plots, notes and checkpoints stay
-        if path.name not in _OURS:
-            if path.is_dir() and not path.is_symlink():
-                shutil.copytree(path, new / path.name, symlinks=True)
-            else:
-                shutil.copy2(path, new / path.name, follow_symlinks=False)
+    try:
+        ours = {MANIFEST, STATE, *read_manifest(folder).checksums}
+    except PinnionError:
+        ours = _OURS
+    _keep_users_files(folder, new, {*(folder / name for name in ours), lock_path(folder / STATE)})
+    with contextlib.suppress(OSError):
+        shutil.copymode(folder, new)
+    working_in = None
+    with contextlib.suppress(OSError):
+        working_in = Path.cwd()
     if not _exchange(new, folder):
         old = folder.rename(new.with_suffix(".old"))
-        new.rename(folder)
-        old.rename(new)
+        try:
+            new.rename(folder)
+        finally:
+            old.rename(new if folder.exists() else folder)
+    if working_in is not None and working_in.is_relative_to(folder):
+        with contextlib.suppress(OSError):
+            os.chdir(working_in)
+
+
+def _keep_users_files(old: Path, new: Path, ours: Collection[Path]) -> None:
+    """Plots, notes and checkpoints stay. As hard links, so that a log that is open goes on growing."""
+    for path in old.iterdir():
+        kept = new / path.name
+        if path in ours:
+            continue
+        if path.is_dir() and not path.is_symlink():
+            kept.mkdir(exist_ok=True)
+            _keep_users_files(path, kept, ours)
+            if path.name in _OURS and not any(kept.iterdir()):
+                kept.rmdir()
+        elif not os.path.lexists(kept):
+            try:
+                os.link(path, kept, follow_symlinks=False)
+            except OSError:
+                shutil.copy2(path, kept, follow_symlinks=False)
 
 
 def _exchange(first: Path, second: Path) -> bool:

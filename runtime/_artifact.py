@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -13,9 +14,11 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ._errors import PinnionError
+from ._files import leftovers
 from ._format import CHECKS, DTYPES, FORMAT, MANIFEST, Manifest
 
 _LARGEST_ARRAY = 1 << 38  # bytes; more than any device holds
+_LARGEST_FILE = 1 << 35
 _LARGEST_MANIFEST = 1 << 26
 _REMEDY = "Copy the artifact again, or export it again."
 
@@ -29,9 +32,8 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
     """The manifest of an artifact, checked in itself. `check_files` checks the rest of the folder."""
     path = Path(folder) / MANIFEST
-    if not path.is_file():
-        problem = f"it has no {MANIFEST}" if path.parent.is_dir() else "there is no such folder"
-        raise PinnionError(f"{folder} is not an artifact: {problem}. Give a folder that `pinnion export` made.")
+    if not os.path.isfile(path):
+        raise PinnionError(f"{folder} is not an artifact: {_why_absent(Path(folder))}")
     try:
         if path.stat().st_size > _LARGEST_MANIFEST:
             raise ValueError("it is absurdly large")
@@ -47,7 +49,9 @@ def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
         _check_sense(manifest)
         if checksum != _digest(fields):
             raise ValueError("it has been altered: its checksum is wrong")
-    except (ValueError, RecursionError, OSError) as error:
+    except OSError as error:
+        raise PinnionError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
+    except (ValueError, RecursionError) as error:
         raise PinnionError(f"{path} is damaged: {error}. {_REMEDY}") from None
     return manifest
 
@@ -55,20 +59,39 @@ def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
 def read_file(folder: Path, manifest: Manifest, name: str) -> bytes:
     """The bytes of one of the artifact's files, which are those that the manifest lists."""
     path = folder / name
-    if not path.is_file():
-        raise PinnionError(f"{path} is missing. {_REMEDY}")
+    remedy = _REMEDY
+    if any(name in target.files for target in manifest.targets):
+        remedy = f"Copy the artifact again, or run `pinnion rebuild {folder}`."
+    if not os.path.isfile(path):
+        raise PinnionError(f"{path} is missing. {remedy}")
     try:
+        if path.stat().st_size > _LARGEST_FILE:
+            raise PinnionError(f"{path} is altered: it is absurdly large. {remedy}")
         data = path.read_bytes()
     except OSError as error:
         raise PinnionError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
     if hashlib.sha256(data).hexdigest() != manifest.checksums[name]:
-        raise PinnionError(f"{path} is truncated or altered: its checksum is wrong. {_REMEDY}")
+        raise PinnionError(f"{path} is truncated or altered: its checksum is wrong. {remedy}")
     return data
 
 
 def check_files(folder: Path, manifest: Manifest) -> None:
     for name in manifest.checksums:
         read_file(folder, manifest, name)
+
+
+def _why_absent(folder: Path) -> str:
+    remedy = "Give a folder that `pinnion export` made."
+    if os.path.isdir(folder):
+        return (
+            f"it has no {MANIFEST}. {remedy}" if os.access(folder, os.X_OK) else "you may not open it. Ask its owner."
+        )
+    if os.path.exists(folder):
+        return f"it is a file. {remedy}"
+    with contextlib.suppress(OSError):
+        for old in leftovers(folder, ".old"):
+            return f"a build was killed while replacing it. Rename {old}, which is the earlier artifact."
+    return f"there is no such folder. {remedy}"
 
 
 def _digest(fields: dict[str, Any]) -> str:
@@ -84,9 +107,16 @@ def _check_sense(manifest: Manifest) -> None:
             raise ValueError(f"'{file}' points outside the artifact's folder")
     if unlisted := files - manifest.checksums.keys():
         raise ValueError(f"it has no checksum for {min(unlisted)}")
+    for target in manifest.targets:
+        if not target.files:
+            raise ValueError(f"the target {target.name} has no files")
 
     arrays = list(manifest.state.items())
-    for entry in manifest.entries.values():
+    for name, entry in manifest.entries.items():
+        if not entry.stages:
+            raise ValueError(f"'{name}' has no stages")
+        if not all(group.functions for group in (*entry.stages, *entry.loops)):
+            raise ValueError(f"a stage of '{name}' has no function")
         arrays += [*entry.inputs.items(), *entry.outputs.items(), *entry.values.items()]
         if any(stage.every < 1 for stage in entry.stages):
             raise ValueError("a stage has an absurd schedule")
@@ -96,6 +126,10 @@ def _check_sense(manifest: Manifest) -> None:
         if len(array.shape) > 30 or min(array.shape, default=0) < 0 or array.nbytes > _LARGEST_ARRAY:
             raise ValueError(f"'{name}' declares the absurd size {array}")
     for entry, function in functions:
+        check = manifest.checks.get(function.name)
+        counts = check and (len(check.inputs), len(check.answers), len(check.tolerances))
+        if counts != (len(function.inputs), len(function.outputs), len(function.outputs)):
+            raise ValueError(f"{function.name} has no check vectors")
         for slot in (*function.inputs, *function.outputs):
             try:
                 array = manifest.slot(entry, slot)

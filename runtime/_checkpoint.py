@@ -52,18 +52,26 @@ def steps_taken(path: Path) -> int:
 
 
 def _load(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise PinnionError(f"The checkpoint {path} is missing. Check the path, or copy the file again.")
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
             stored = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not iterable)
-    except (safetensors.SafetensorError, OSError, TypeError) as error:
-        raise PinnionError(f"The checkpoint {path} is damaged ({error}). Copy it again, or use an earlier one.") from None
+    except OSError:
+        raise PinnionError(f"Cannot read the checkpoint {path}. Check its permissions and its size.") from None
+    except (safetensors.SafetensorError, TypeError, ValueError, AttributeError) as error:
+        raise PinnionError(
+            f"The checkpoint {path} is damaged ({error}). Copy it again, or use an earlier one."
+        ) from None
     if "crc32" not in metadata or not metadata.get("format", "").isdecimal():
-        raise PinnionError(f"{path} is not a pinnion checkpoint. Read its arrays yourself and give them to set_state().")
+        raise PinnionError(
+            f"{path} is not a pinnion checkpoint. Read its arrays yourself and give them to set_state()."
+        )
     if int(metadata["format"]) > FORMAT:
-        raise PinnionError(f"{path} has format {metadata['format']}, newer than this pinnion's {FORMAT}. Upgrade pinnion.")
+        raise PinnionError(
+            f"{path} has format {metadata['format']}, newer than this pinnion's {FORMAT}. Upgrade pinnion."
+        )
     if metadata["crc32"] != _checksum(stored):
         raise PinnionError(f"The checkpoint {path} is damaged (wrong checksum). Copy it again, or use an earlier one.")
     return stored, metadata

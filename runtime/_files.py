@@ -3,29 +3,57 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 import secrets
+import shutil
 from pathlib import Path
 
 from ._errors import PinnionError
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Replace `path` with `data`. A crash or a full disk leaves the old file as it was."""
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    """Replace `path`, or the file that it links to, with `data`. A crash or a full disk leaves the old one whole."""
+    file = Path(os.path.realpath(path))
+    if os.path.exists(file) and not os.path.isfile(file):
+        raise PinnionError(f"Cannot write {path}: it is a folder or a device. Give the name of a file.")
+    partial = partial_path(file)
     try:
-        with open(partial, "xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
+        with open(partial, "xb") as stream:
+            with contextlib.suppress(OSError):
+                shutil.copymode(file, partial)
+            stream.write(data)
+            stream.flush()
+            os.fsync(stream.fileno())
+        os.replace(partial, file)
     except OSError as error:
         raise PinnionError(
-            f"Cannot write {path}: {error.strerror}. Any earlier file is unchanged. Check the folder and its free space."
+            f"Cannot write {path}: {error.strerror}. Any earlier file is unchanged. Check the folder and the disk."
         ) from None
     finally:
-        if os.path.lexists(partial):
+        with contextlib.suppress(OSError):
             partial.unlink()
+    sync_folder(file.parent)
+
+
+def partial_path(path: Path) -> Path:
+    """A new hidden name beside `path`, for what will take its place."""
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+
+
+def leftovers(path: Path, suffix: str = ".partial") -> list[Path]:
+    """Those names, from writers that are at work or were killed."""
+    return sorted(path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}{suffix}"))
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the folder's new names outlast a power cut, where the file system can."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def cache_folder() -> Path:
