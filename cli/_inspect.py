@@ -1,0 +1,75 @@
+"""`pinnion inspect`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pinnion.runtime import _checkpoint, _history
+from pinnion.runtime._artifact import check_files, read_manifest
+from pinnion.runtime._format import HISTORY, STATE, STEP, Array
+
+
+def run(options: argparse.Namespace) -> None:
+    facts = _facts(options.artifact)
+    print(json.dumps(facts, indent=2) if options.json else _text(facts))
+
+
+def _facts(folder: Path) -> dict[str, Any]:
+    manifest = read_manifest(folder)
+    check_files(folder, manifest)
+    state = _checkpoint.read(folder / STATE, manifest)
+    steps, losses = int(state[STEP]) if STEP in state else None, {}
+    if steps and "step" in manifest.entries:
+        history = _history.unpack(state[HISTORY], steps, manifest.entries["step"].reports)
+        losses = {name: float(values[-1]) for name, values in history.items() if name != "step" and len(values)}
+    return {
+        "name": manifest.name,
+        "format": manifest.format,
+        "versions": manifest.versions,
+        "entries": {
+            name: {"inputs": _shapes(entry.inputs), "outputs": list(entry.reports) or _shapes(entry.outputs)}
+            for name, entry in manifest.entries.items()
+        },
+        "targets": {target.name: list(target.files) for target in manifest.targets},
+        "state": _shapes(manifest.state),
+        "weights": sum(math.prod(array.shape) for name, array in manifest.state.items() if name.startswith("params/")),
+        "steps": steps,
+        "losses": losses,
+        "metadata": manifest.metadata,
+    }
+
+
+def _shapes(arrays: Mapping[str, Array]) -> dict[str, str]:
+    return {name: str(array) for name, array in arrays.items()}
+
+
+def _text(facts: Mapping[str, Any]) -> str:
+    def signature(items: Mapping[str, str] | list[str]) -> str:
+        return ", ".join(items if isinstance(items, list) else (f"{name}: {kind}" for name, kind in items.items()))
+
+    weights = {name: kind for name, kind in facts["state"].items() if name.startswith("params/")}
+    others = len(facts["state"]) - len(weights)
+    sections = {
+        "entry points": {
+            name: f"({signature(entry['inputs'])})" + f" -> {signature(entry['outputs'])}" * bool(entry["outputs"])
+            for name, entry in facts["entries"].items()
+        },
+        "targets": {name: " ".join(files) for name, files in facts["targets"].items()}
+        or {"none": "add one with `pinnion rebuild --target`"},
+        f"state ({facts['weights']:,} weights" + f", and {others} other arrays" * bool(others) + ")": weights,
+    }
+    if facts["steps"] is not None:
+        sections[f"training ({facts['steps']:,} steps)"] = {
+            name: f"{loss:.6g}" for name, loss in facts["losses"].items()
+        }
+    sections["made with"] = facts["versions"]
+    lines = [f"{facts['name']} (format {facts['format']})"]
+    for title, rows in sections.items():
+        width = max(map(len, rows), default=0)
+        lines += ["", title, *(f"  {name:{width}}  {value}" for name, value in rows.items())]
+    return "\n".join(lines)

@@ -1,0 +1,23 @@
+"""The error of a trained Poisson artifact against the exact solution: the last step of `make demo`.
+
+    python examples/poisson_error.py artifacts/poisson
+
+Expected: a relative L2 error of about 1e-6 after 15 seconds of training.
+"""
+
+import sys
+
+import numpy as np
+
+from pinnion import runtime
+
+
+def relative_error(path):
+    x, y = np.random.default_rng(0).random((2, 10_000))
+    exact = np.sin(np.pi * x) * np.sin(np.pi * y)
+    return np.linalg.norm(runtime.load(path)(x, y) - exact) / np.linalg.norm(exact)
+
+
+if __name__ == "__main__":
+    error = relative_error(sys.argv[1])
+    print(f"Relative L2 error against the exact solution: {error:.1e} (JAX imported: {'jax' in sys.modules})")

@@ -1,0 +1,163 @@
+"""Two MPI ranks match one, and none is ever left waiting."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import small_programs
+from commands import PINNION, finished, pinnion, run, started, state_of, steps_of
+
+from pinnion import runtime
+
+OPEN_MPI = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "OMPI_MCA_mpi_yield_when_idle": "1",
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,vader",  # shared memory: nothing leaves this machine
+}
+MPIRUN = ["mpirun", "-n", "2"]
+
+HOST = """\
+import json, sys
+import numpy as np
+from mpi4py import MPI
+from pinnion import runtime
+
+comm = MPI.COMM_WORLD
+rank, data, seen = comm.rank, np.load("data.npz"), {}
+net = runtime.load("supervised")
+for cut in (3, 290, 0, 300, 150):
+    rows = slice(cut, None) if rank else slice(cut)
+    seen[f"loss {cut}"] = net.step(data["x"][rows], data["y"][rows], comm=comm)["loss"]
+net.save(f"rank{rank}.safetensors")
+
+def attempt(name, task):
+    try:
+        task()
+    except Exception as error:
+        seen[name] = f"{type(error).__name__}: {error}"
+
+attempt("shape", lambda: net.step(data["x"][:, : 2 - rank], data["y"], comm=comm))
+attempt("nan", lambda: net.step(data["x"], data["y"] * (np.nan if rank else 1), comm=comm))
+seen["steps"] = net.steps
+net.set_state({name: array + rank for name, array in net.state.items() if name.startswith("params/")})
+attempt("weights", lambda: net.step(data["x"], data["y"], comm=comm))
+
+pinn = runtime.load("pinn")
+pinn.fit(100, lambda step, losses: rank == 1 and step == 4, every=2, comm=comm)
+seen["stopped"] = pinn.steps
+attempt("callback", lambda: pinn.fit(100, lambda step, losses: 1 / (1 - rank) < 0, every=2, comm=comm))
+json.dump(seen, open(f"rank{rank}.json", "w"))
+"""
+
+# The command, with a fault on rank 1 alone, at a moment when rank 0 is waiting for it.
+FAULTY = """\
+import os, sys
+from pinnion.cli import _batches, main
+
+def fail(*_):
+    raise MemoryError("this rank is out of memory")
+
+if os.environ["OMPI_COMM_WORLD_RANK"] == "1":
+    _batches.Batches.__call__ = fail
+sys.exit(main())
+"""
+
+
+@pytest.fixture(autouse=True)
+def workplace(require, tmp_path, monkeypatch):
+    require("mpirun")
+    monkeypatch.chdir(tmp_path)
+    np.savez("data.npz", **small_programs.samples(300))
+
+
+@pytest.fixture(scope="module")
+def supervised(build):
+    return build(small_programs.supervised(), "supervised", ["cpu:host"])
+
+
+@pytest.fixture(scope="module")
+def decay_by_adam(build):
+    return build(small_programs.decay_by_adam(), "decay_by_adam", ["cpu:host"])
+
+
+@pytest.fixture(scope="module")
+def decay_by_gauss_newton(build):
+    return build(small_programs.decay_by_gauss_newton(), "decay_by_gauss_newton", ["cpu:host"])
+
+
+def assert_close(path, other, tolerance):
+    state, expected = state_of(Path(path)), state_of(Path(other))
+    assert state["training/step"] == expected["training/step"] > 0
+    for name in (name for name in state if name.startswith("params/")):
+        np.testing.assert_allclose(state[name], expected[name], rtol=0, atol=tolerance, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "tolerance"),
+    [
+        ("supervised", ["--data", "data.npz", "--batch-size", 33], 1e-6),
+        ("decay_by_adam", [], 1e-12),
+        ("decay_by_gauss_newton", [], 1e-7),  # its linear solve magnifies rounding
+    ],
+)
+def test_two_ranks_match_one_and_one_of_them_reports(request, name, options, tolerance):
+    for copy in ("one", "two"):
+        shutil.copytree(request.getfixturevalue(name), copy)
+    pinnion("train", "one", *options, "--steps", 8, "--threads", 1)
+    log = run(*MPIRUN, *PINNION, "train", "two", *options, "--steps", 8, "--mpi", env=OPEN_MPI)
+    assert_close("two", "one", tolerance)
+    assert log.out.count("Trained to step 8") == log.err.count("loading two") == 1
+
+
+def test_a_host_steps_with_unequal_rows_and_every_rank_hears_of_a_failure(supervised, decay_by_adam):
+    Path("supervised").symlink_to(supervised)
+    Path("pinn").symlink_to(decay_by_adam)
+    run(*MPIRUN, sys.executable, "-c", HOST, env=OPEN_MPI)
+    net = runtime.load(supervised)
+    losses = [net.step(**np.load("data.npz"))["loss"] for _ in range(5)]
+    net.save("one.safetensors")
+    assert_close("rank0.safetensors", "one.safetensors", 1e-6)
+    assert_close("rank0.safetensors", "rank1.safetensors", 0)
+    first, second = (json.loads(Path(f"rank{rank}.json").read_text()) for rank in (0, 1))
+    for seen in (first, second):
+        np.testing.assert_allclose([seen[key] for key in seen if key.startswith("loss")], losses, rtol=1e-5)
+        assert "float32[n, 2]" in seen["shape"]
+        assert "Step 6 is not finite" in seen["nan"]
+        assert "Rank 1 has other weights" in seen["weights"]
+        assert "ZeroDivisionError" in seen["callback"]
+        assert (seen["steps"], seen["stopped"]) == (5, 4)
+    assert "Rank 1 failed" in first["shape"]
+
+
+def test_a_signal_to_one_rank_stops_both_at_one_step(decay_by_adam):
+    for copy in ("one", "two"):
+        shutil.copytree(decay_by_adam, copy)
+    leave_pid = ["sh", "-c", 'echo $$ >pid$OMPI_COMM_WORLD_RANK; exec "$@"', "sh"]
+    with started(*MPIRUN, *leave_pid, *PINNION, "train", "two", "--steps", "2e9", "--mpi", env=OPEN_MPI) as job:
+        assert any("step" in line for line in job.stderr)
+        os.kill(int(Path("pid1").read_text()), signal.SIGTERM)
+        report = finished(job, 143).out
+    steps = steps_of(Path("two"))
+    assert report.count(f"Stopped by SIGTERM at step {steps},") == 1
+    pinnion("train", "one", "--steps", steps)
+    assert_close("two", "one", 1e-9)
+
+
+def test_an_error_on_one_rank_ends_both(supervised):
+    shutil.copytree(supervised, "net")
+    train = ["train", "net", "--mpi", "--data"]
+    ranks = ["mpirun", "-n", 1, *PINNION, *train, "data.npz", ":", "-n", 1, *PINNION, *train, "absent.npz"]
+    message = run(*ranks, env=OPEN_MPI, code=1).err
+    assert message.count("Cannot read absent.npz") == 1 and "Traceback" not in message
+    message = run(*MPIRUN, sys.executable, "-c", FAULTY, *train, "data.npz", env=OPEN_MPI, code=1).err
+    assert "rank 1: pinnion: error: MemoryError: this rank is out of memory" in message
+    assert runtime.load("net").steps == 0
