@@ -12,6 +12,7 @@ import jax
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from ._elementwise import PLATFORMS
 from ._interpreter import evaluate, is_wide
 from ._module import finish
 from ._refusals import Refusal
@@ -27,7 +28,6 @@ def lower(jaxpr: ClosedJaxpr) -> str:
     try:
         with jax.enable_x64(is_wide(live.jaxpr)):  # else JAX counts loops in 64 bits, which Vulkan may lack
             traced = jax.jit(partial(evaluate, live), keep_unused=True).trace(*arguments)
-            # For a platform that it has never heard of, JAX uses no LAPACK and no kernel of a vendor's.
-            return finish(traced.lower(lowering_platforms=("iree",)).compiler_ir())
+            return finish(traced.lower(lowering_platforms=PLATFORMS).compiler_ir())
     except Refusal as refusal:
         raise refusal.error() from None

@@ -12,14 +12,9 @@ from jax import Array, lax
 
 
 def _convert(x: Array, **params: Any) -> Array:
-    old, new = x.dtype, params["new_dtype"]
-    if jnp.issubdtype(old, jnp.floating) and jnp.issubdtype(new, jnp.integer):
-        return _saturated(x, new)
-    result = lax.convert_element_type_p.bind(x, **params)
-    if jnp.issubdtype(old, jnp.unsignedinteger) and new.itemsize > old.itemsize:
-        # IREE moves a widening into the matrix product that follows it, as if signed. This hides the widening.
-        return lax.max(result, np.zeros((), new))
-    return result
+    if jnp.issubdtype(x.dtype, jnp.floating) and jnp.issubdtype(params["new_dtype"], jnp.integer):
+        return _saturated(x, params["new_dtype"])
+    return lax.convert_element_type_p.bind(x, **params)
 
 
 def _saturated(x: Array, dtype: np.dtype[Any]) -> Array:
@@ -31,10 +26,11 @@ def _saturated(x: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def _product(primitive: Any, *operands: Array, **params: Any) -> Array:
-    """A product may widen its operands itself, with the same fault."""
-    dtype = params["preferred_element_type"]
-    widen = partial(_convert, new_dtype=dtype, weak_type=False, sharding=None)
-    return primitive.bind(*(widen(x) if dtype and x.dtype.kind == "u" else x for x in operands), **params)
+    """IREE takes operands that it must widen as signed, and adds Booleans modulo 2."""
+    dtype = np.dtype(params["preferred_element_type"] or operands[0].dtype)
+    if dtype.kind == "b":
+        return _product(primitive, *operands, **{**params, "preferred_element_type": np.dtype(np.int32)}) != 0
+    return primitive.bind(*(x.astype(dtype) if x.dtype.kind in "ub" else x for x in operands), **params)
 
 
 RULES: dict[str, Callable[..., Any]] = {

@@ -115,12 +115,7 @@ def _expansion(name: str, shapes: tuple[Any, ...], params: tuple[tuple[str, Any]
 
 
 def _jit(*operands: Any, jaxpr: ClosedJaxpr, **_: Any) -> list[Any]:
-    return _jitted(jaxpr)(*operands)
-
-
-@lru_cache(maxsize=256)
-def _jitted(jaxpr: ClosedJaxpr) -> Callable[..., list[Any]]:
-    return jax.jit(partial(evaluate, jaxpr))
+    return jax.jit(partial(evaluate, jaxpr))(*operands)  # never cached: two calls must not share `_loops.owned` arrays
 
 
 def _cond(index: Any, *operands: Any, branches: tuple[ClosedJaxpr, ...], **params: Any) -> list[Any]:
@@ -152,7 +147,8 @@ def _scan(*operands: Any, jaxpr: Any, num_consts: int, num_carry: int, length: i
     if _loops.stacks_much(jaxpr.out_avals[num_carry:], length):
         carry, ys = _loops.scan_in_place(body, carry, xs, length, params["reverse"])
     else:
-        carry, ys = lax.scan(body, carry, xs, length, params["reverse"], params["unroll"] or True)
+        loops = any(eqn.primitive.name in ("scan", *_linalg.RULES) for eqn in _equations(jaxpr.jaxpr))  # as in `_jit`
+        carry, ys = lax.scan(body, carry, xs, length, params["reverse"], 1 if loops else params["unroll"] or True)
     return [*carry, *ys]
 
 
@@ -172,6 +168,8 @@ _CONTROL: dict[str, Callable[..., list[Any]]] = {
 
 def _needs_rule(eqn: JaxprEqn) -> bool:
     name = eqn.primitive.name
+    if name in _conversions.RULES and all(jnp.issubdtype(dtype, jnp.floating) for dtype in _dtypes(eqn)):
+        return False
     return name in _RULES or name in REFUSED or name in ("scan", "cond", "custom_linear_solve") or _is_complex(eqn)
 
 

@@ -18,27 +18,25 @@ _BARRIER = "stablehlo.optimization_barrier"
 
 def finish(module: ir.Module) -> str:
     with module.context:
-        operations = _run(module, "func.func(chlo-legalize-to-stablehlo)")
-        if any(operation.name == _BARRIER for operation in operations):
-            operations = _run(module, "inline{default-pipeline=}")  # so that each use of a barrier is marked apart
-        elementary = [operation for operation in operations if _elementwise.is_elementary(operation)]
-        for number, operation in enumerate(operations):
+        PassManager.parse("builtin.module(func.func(chlo-legalize-to-stablehlo))").run(module.operation)
+        _elementwise.replace(module, _operations(module))
+        PassManager.parse("builtin.module(symbol-dce)").run(module.operation)
+        for number, operation in enumerate(_operations(module)):
             name = operation.name
             if name == _BARRIER:  # IREE merges barriers that look alike, and with them the arrays of `_loops.owned`
                 operation.attributes["pinnion.id"] = ir.StringAttr.get(str(number))
             elif name == "stablehlo.while":
                 _mend_loop(operation)
+            elif name == "stablehlo.convert":
+                _hide_widening(operation)
             elif name == "stablehlo.reverse":
                 _reverse_as_signed(operation)
             elif name == "stablehlo.custom_call" or name.startswith("chlo."):
                 _refuse(operation)
-        _elementwise.replace(module, elementary)
         return str(module.operation.get_asm(enable_debug_info=True))
 
 
-def _run(module: ir.Module, pipeline: str) -> list[ir.Operation]:
-    """Runs passes, and lists the operations that they leave."""
-    PassManager.parse(f"builtin.module({pipeline})").run(module.operation)
+def _operations(module: ir.Module) -> list[ir.Operation]:
     found = []
 
     def visit(operation: ir.Operation) -> ir.WalkResult:
@@ -91,6 +89,29 @@ def _is_counted(test: ir.Block, body: ir.Block) -> bool:
     )
 
 
+def _hide_widening(convert: ir.Operation) -> None:
+    """IREE moves a widening into the matrix product that follows it, as if signed: so True is -1, and 200 is -56.
+
+    A maximum with 0 stands in its way. A mask is left for a multiplication, where 0 times NaN is 0, as in `jax.jit`.
+    """
+    old, array = convert.operands[0].type.element_type, convert.result.type
+    if not (str(old).startswith("ui") or str(old) == "i1") or old.width >= array.element_type.width:
+        return
+    floating = isinstance(array.element_type, ir.FloatType)
+    if uses := [use for use in convert.result.uses if not (floating and _only_multiplies(use.owner))]:
+        with ir.InsertionPoint.after(convert), convert.location:
+            zero = (ir.FloatAttr if floating else ir.IntegerAttr).get(array.element_type, 0)
+            hidden = stablehlo.maximum(convert.result, stablehlo.constant(ir.DenseElementsAttr.get_splat(array, zero)))
+        for owner, number in [(use.owner, use.operand_number) for use in uses]:
+            owner.operands[number] = hidden
+
+
+def _only_multiplies(user: ir.Operation) -> bool:
+    if user.name == "stablehlo.broadcast_in_dim":
+        return all(_only_multiplies(use.owner) for use in user.result.uses)
+    return bool(user.name == "stablehlo.multiply")
+
+
 def _reverse_as_signed(reverse: ir.Operation) -> None:
     """IREE cannot reverse unsigned integers, which random keys are."""
     array = ir.RankedTensorType(reverse.result.type)
@@ -98,7 +119,9 @@ def _reverse_as_signed(reverse: ir.Operation) -> None:
         return
     with ir.InsertionPoint(reverse), reverse.location:
         signed = ir.RankedTensorType.get(array.shape, ir.IntegerType.get_signless(array.element_type.width))
-        bits = stablehlo.reverse(stablehlo.bitcast_convert(signed, reverse.operands[0]), reverse.attributes["dimensions"])
+        bits = stablehlo.reverse(
+            stablehlo.bitcast_convert(signed, reverse.operands[0]), reverse.attributes["dimensions"]
+        )
         reverse.result.replace_all_uses_with(stablehlo.bitcast_convert(array, bits))
     reverse.erase()
 
