@@ -13,14 +13,8 @@ import re
 
 from iree.compiler import ir
 
-from ._expressions import BYTES, Buffer, Kernel, Unsupported
-from ._loops import Loops, Machine
-from ._reader import read
-
-STACK_BYTES = 256 * 1024
-
-_AS_WRITTEN = "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
-_ALLOCATE = '"memref.alloca"() <{alignment = 64, operandSegmentSizes = array<i32: 0, 0>}>'
+from ._executable import STACK_BYTES, Executable
+from ._loops import Machine
 
 __all__ = ["STACK_BYTES", "rewrite"]
 
@@ -31,13 +25,7 @@ def rewrite(flow: bytes) -> bytes:
         module = ir.Module.parse(flow)
         operations = [op.operation for op in module.body.operations]
         machine = _machine(next(str(op) for op in operations if "#hal.executable.target" in _initial_value(op)))
-        for executable in (op for op in operations if op.name == "flow.executable"):
-            try:
-                replacement = _replacement(executable, machine)
-            except Unsupported:
-                continue
-            ir.InsertionPoint(executable).insert(replacement)
-            executable.erase()
+        Executable(module, machine).take_over()
         output = io.BytesIO()
         module.operation.write_bytecode(output)
         return output.getvalue()
@@ -52,51 +40,3 @@ def _machine(device: str) -> Machine:
     width = re.search(r"native_vector_size = (\d+)", device)
     many = "+avx512f" in device or "x86_64" not in device
     return Machine(int(width[1]) if width else 16, 32 if many else 16)
-
-
-def _replacement(executable: ir.Operation, machine: Machine) -> ir.Operation:
-    export, inner, *_ = executable.regions[0].blocks[0].operations
-    if inner.operation.name != "builtin.module" or len(inner.regions[0].blocks[0].operations) != 1:
-        raise Unsupported
-    kernel = read(inner.regions[0].blocks[0].operations[0].operation)
-    loops = Loops(kernel, machine)
-    for nest in kernel.nests:
-        loops.write(nest)
-    if sum(buffer.size * BYTES[buffer.type] + 64 for buffer in kernel.scratch) > STACK_BYTES:
-        raise Unsupported
-    name = export.attributes["sym_name"]
-    workload = ", ".join(f"%w{n}: index" for n in range(len(export.regions[0].blocks[0].arguments)))
-    arguments = ", ".join(
-        f"{a.name}_binding: !stream.binding" if isinstance(a, Buffer) else f"{a.name}: {a.type}"
-        for a in kernel.arguments
-    )
-    body = "\n".join([*_buffers(kernel), *loops.out.lines])
-    return ir.Operation.parse(f"""
-        stream.executable private @{executable.attributes["sym_name"]} {{
-          stream.executable.export public @{name} workgroups({workload}) -> (index, index, index) {{
-            %one = arith.constant 1 : index
-            stream.return %one, %one, %one : index, index, index
-          }}
-          builtin.module {{
-            func.func @{name}({arguments})
-                attributes {{translation_info = {_AS_WRITTEN}}} {{
-              {body}
-              return
-            }}
-          }}
-        }}""")
-
-
-def _buffers(kernel: Kernel) -> list[str]:
-    lines = ["%zero = arith.constant 0 : index"]
-    for buffer in kernel.arguments:
-        if isinstance(buffer, Buffer):
-            name = buffer.name
-            lines.append(f"{name} = stream.binding.subspan {name}_binding[%zero] : !stream.binding -> {buffer.memref}")
-    for buffer, contents in kernel.scratch.items():
-        name, vector = buffer.name, f"vector<{buffer.size}x{buffer.stored}>"
-        lines.append(f"{name} = {_ALLOCATE} : () -> {buffer.memref}")
-        if contents:
-            lines.append(f"{name}_contents = arith.constant {contents} : {vector}")
-            lines.append(f"vector.store {name}_contents, {name}[%zero] : {buffer.memref}, {vector}")
-    return lines

@@ -56,6 +56,7 @@ class Buffer:
     name: str
     size: int
     type: str
+    window: bool = False  # it starts somewhere within a larger array
 
     @property
     def stored(self) -> str:
@@ -63,7 +64,7 @@ class Buffer:
 
     @property
     def memref(self) -> str:
-        return f"memref<{self.size}x{self.stored}>"
+        return f"memref<{self.size}x{self.stored}{', strided<[1], offset: ?>' * self.window}>"
 
 
 @dataclass(eq=False)

@@ -58,8 +58,8 @@ class _Reader:
         for number, argument in enumerate(block.arguments):
             self._bind(argument, f"%argument{number}")
 
-        stores = [op for op in _operations(block) if op.name == _STORE]
-        if any(not op.results and op.name not in (_STORE, "func.return") for op in _operations(block)):
+        stores = [op for op in operations(block) if op.name == _STORE]
+        if any(not op.results and op.name not in (_STORE, "func.return") for op in operations(block)):
             raise Unsupported
         groups: dict[tuple[int, tuple[int, ...]], list[ir.Operation]] = {}
         for op in stores:
@@ -71,7 +71,7 @@ class _Reader:
     def _bind(self, argument: ir.Value, name: str) -> None:
         if match := _BINDING.fullmatch(str(argument.type)):
             shape = [int(size) for size in match[1].split("x")[:-1]]
-            buffer = Buffer(name, math.prod(shape), _scalar_type(match[2]))
+            buffer = Buffer(name, math.prod(shape), _scalar_type(match[2]), window=True)
             self.bindings[argument] = buffer, shape
             self.kernel.arguments.append(buffer)
         else:
@@ -80,7 +80,7 @@ class _Reader:
 
     def _refuse_hazards(self, stores: list[ir.Operation], block: ir.Block) -> None:
         """A binding that is both read and written is safe only if each element is read just where it is written."""
-        read = {op.operands[0] for op in _operations(block) if op.name == _LOAD and _is_read(op.results[0])}
+        read = {op.operands[0] for op in operations(block) if op.name == _LOAD and _is_read(op.results[0])}
         for buffer in (self.bindings[op.operands[1]][0] for op in stores if op.operands[1] in read):
             nest, *others = self.kernel.nests
             places = [node.address for node in nest.nodes if isinstance(node, Load) and node.buffer == buffer]
@@ -200,7 +200,7 @@ class _Reader:
         for argument, operand, map in zip(block.arguments, op.operands, _maps(op), strict=True):
             if argument not in known and any(argument.uses):
                 known[argument] = self.element(operand, tuple(_evaluate(e, loops) for e in map.results))
-        *body, end = _operations(block)
+        *body, end = operations(block)
         for inner in body:
             if inner.name == "linalg.index":
                 known[inner.results[0]] = Counter("index", loops[inner.attributes["dim"].value])
@@ -232,10 +232,14 @@ class _Reader:
         if type == "index" and op.name in ("arith.addi", "arith.subi"):  # kept affine, so that a reversal has a stride
             left, right = map(Affine.of, operands)
             return Counter(type, left + right if op.name == "arith.addi" else left - right)
-        return Apply(type, op.name, operands, ", ".join(f"{name} = {op.attributes[name]}" for name in op.attributes))
+        return Apply(type, op.name, operands, attributes(op))
 
 
-def _operations(block: ir.Block) -> Iterator[ir.Operation]:
+def attributes(op: ir.Operation) -> str:
+    return ", ".join(f"{name} = {op.attributes[name]}" for name in op.attributes)
+
+
+def operations(block: ir.Block) -> Iterator[ir.Operation]:
     return (op.operation for op in block.operations)
 
 

@@ -1,0 +1,250 @@
+"""Finds the runs of a module's host code that can be fused, and replaces each by a dispatch into one new executable."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from iree.compiler import ir
+
+from ._expressions import BYTES, Affine, Buffer, Kernel, Unsupported
+from ._fusion import Fusion, can_fuse, described, is_free, is_tensor, nested
+from ._loops import Loops, Machine
+from ._memory import Block, Place, lay_out, remove_copies
+from ._reader import operations, read
+
+STACK_BYTES = 256 * 1024  # the most that one function takes
+
+_SCRATCH_ON_STACK = 32 * 1024  # less than this is not worth an allocation
+_MOST_BINDINGS = 32  # IREE's limit for one dispatch
+_AS_WRITTEN = "translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
+_ALLOCATE = '"memref.alloca"() <{alignment = 64, operandSegmentSizes = array<i32: 0, 0>}> : () ->'
+
+
+class Executable:
+    def __init__(self, module: ir.Module, machine: Machine) -> None:
+        self.module, self.machine = module, machine
+        self.name = f"{module.operation.attributes['sym_name'].value}_kernels"
+        self.kernels: dict[str, Kernel] = {}
+        self.functions: dict[str, str] = {}
+        self.called: set[str] = set()
+        self.entries: dict[str, str] = {}
+
+    def take_over(self) -> None:
+        top = list(operations(self.module.body))
+        for op in top:
+            if op.name == "flow.executable":
+                self._add_kernel(op)
+        for op in top:
+            if op.name in ("util.func", "util.initializer"):
+                for block in op.regions[0].blocks:
+                    _hoist_constants(block, block)
+                    self._fuse(block)
+        exports = "\n".join(
+            f"""stream.executable.export public @{name} workgroups() -> (index, index, index) {{
+              %one = arith.constant 1 : index
+              stream.return %one, %one, %one : index, index, index
+            }}"""
+            for name in self.entries
+        )
+        functions = "\n".join(
+            [*(text for n, text in self.functions.items() if n in self.called), *self.entries.values()]
+        )
+        if self.entries:
+            text = f"stream.executable private @{self.name} {{ {exports} builtin.module {{ {functions} }} }}"
+            ir.InsertionPoint(next(op for op in top if op.name == "flow.executable")).insert(ir.Operation.parse(text))
+
+    def _add_kernel(self, executable: ir.Operation) -> None:
+        name = executable.attributes["sym_name"].value
+        functions = [function for op in nested(executable) if op.name == "builtin.module" for function in nested(op)]
+        try:
+            if len(functions) != 1:
+                raise Unsupported
+            kernel = read(functions[0])
+            loops = Loops(kernel, self.machine)
+            for nest in kernel.nests:
+                loops.write(nest)
+        except Unsupported:
+            return
+        if sum(buffer.size * BYTES[buffer.type] + 64 for buffer in kernel.scratch) > STACK_BYTES:
+            return
+        lines = ["%zero = arith.constant 0 : index"]
+        for buffer, contents in kernel.scratch.items():
+            lines.append(f"{buffer.name} = {_ALLOCATE} {buffer.memref}")
+            if contents:
+                vector = f"vector<{buffer.size}x{buffer.stored}>"
+                lines.append(f"{buffer.name}_contents = arith.constant {contents} : {vector}")
+                lines.append(f"vector.store {buffer.name}_contents, {buffer.name}[%zero] : {buffer.memref}, {vector}")
+        arguments = ", ".join(f"{a.name}: {a.memref if isinstance(a, Buffer) else a.type}" for a in kernel.arguments)
+        # LLVM would inline every kernel that is called once, and its time grows faster than a function's size.
+        apart = ', llvm.passthrough = ["noinline"]' * any(nest.sizes or nest.reduce for nest in kernel.nests)
+        attributes = f"{_AS_WRITTEN}, llvm.linkage = #llvm.linkage<internal>{apart}"
+        self.kernels[name] = kernel
+        self.functions[name] = _function(f"private @{name}_kernel({arguments})", attributes, lines + loops.out.lines)
+
+    def _fuse(self, block: ir.Block) -> None:
+        for run in self._runs([op for op in operations(block) if not is_free(op)][:-1]):
+            if any(op.name == "flow.dispatch" for op in _within(run)):
+                self._replace(run)
+        for op in operations(block):
+            for region in op.regions:
+                for inner in region.blocks:
+                    self._fuse(inner)
+
+    def _runs(self, ops: list[ir.Operation]) -> Iterator[list[ir.Operation]]:
+        """A run ends at an operation that cannot be fused, or that gives a scalar which the host needs."""
+        start = 0
+        for end, op in enumerate([*ops, None]):
+            if op is not None and can_fuse(op, self.kernels):
+                continue
+            run, start = ops[start:end], end + 1
+            needed = [value.owner.operation for value in _results(run) if not is_tensor(value)]
+            if needed:
+                cut = run.index(needed[0])
+                yield from self._runs(run[:cut])
+                yield from self._runs(run[cut + 1 :])
+            elif run:
+                yield run
+
+    def _replace(self, run: list[ir.Operation]) -> None:
+        inputs, results = _inputs(run), _results(run)
+        call, fusion, block = _Call(inputs, results), Fusion(self.kernels, self.machine), Block()
+        fusion.places |= {value: call.places[value] for value in inputs if is_tensor(value)}
+        fusion.scalars |= call.scalars
+        fusion.read(run, block)
+        for value in results:
+            block.copy(fusion.place(value, block), call.places[value])
+        remove_copies(block)
+
+        offsets, size = lay_out(block)
+        scratch, views = Buffer("%scratch", size, "i8"), {}
+        for storage, offset in offsets.items():
+            width = BYTES[storage.type]
+            view = views.setdefault(storage.type, Buffer(f"%scratch_{storage.type}", size // width, storage.type))
+            fusion.scratch[storage] = view, offset // width
+        fusion.write(block)
+        if size > _SCRATCH_ON_STACK:
+            call.written.append(scratch)
+
+        name = f"{self.name}_{len(self.entries)}"
+        lines = ["%zero = arith.constant 0 : index"]
+        for buffer in call.read + call.written:
+            binding = f"{buffer.name}_binding[%zero] : !stream.binding"
+            lines.append(f"{buffer.name} = stream.binding.subspan {binding} -> {buffer.memref}")
+        if 0 < size <= _SCRATCH_ON_STACK:
+            lines.append(f"%scratch = {_ALLOCATE} {scratch.memref}")
+        lines += [f"{v.name} = memref.view %scratch[%zero][] : {scratch.memref} to {v.memref}" for v in views.values()]
+        arguments = [f"{buffer.name}_binding: !stream.binding" for buffer in call.read]
+        arguments += [f"{scalar}: {value.type}" for value, scalar in call.scalars.items()]
+        arguments += [f"{buffer.name}_binding: !stream.binding" for buffer in call.written]
+        lines += fusion.constants + fusion.out.lines
+        self.entries[name] = _function(f"@{name}({', '.join(arguments)})", _AS_WRITTEN, lines)
+        self.called |= fusion.called
+        call.put_in_place_of(run, f"@{self.name}::@{name}")
+
+
+class _Call:
+    """The host's side of a fused run. Past the limit on bindings, the smallest tensors of each type share one."""
+
+    def __init__(self, inputs: Sequence[ir.Value], results: Sequence[ir.Value]) -> None:
+        self.inputs, self.results = inputs, results
+        self.scalars = {value: f"%in{number}" for number, value in enumerate(inputs) if not is_tensor(value)}
+        tensors = sorted(filter(is_tensor, [*inputs, *results]), key=lambda value: -described(value)[1])
+        alone = len(tensors)
+        while alone + len({(value in results, described(value)[0]) for value in tensors[alone:]}) >= _MOST_BINDINGS:
+            alone -= 1
+        self.groups: dict[object, list[ir.Value]] = {value: [value] for value in tensors[:alone]}
+        for value in tensors[alone:]:
+            self.groups.setdefault((value in results, described(value)[0]), []).append(value)
+        self.read: list[Buffer] = []
+        self.written: list[Buffer] = []
+        self.places: dict[ir.Value, Place] = {}
+        for number, group in enumerate(self.groups.values()):
+            type, offset = described(group[0])[0], 0
+            strides = [size + -size % (64 // BYTES[type]) * (len(group) > 1) for _, size in map(described, group)]
+            buffer = Buffer(f"%tensor{number}", sum(strides), type)
+            (self.written if group[0] in results else self.read).append(buffer)
+            whole = Place.new(type, buffer.size, buffer)
+            for value, stride in zip(group, strides, strict=True):
+                self.places[value] = whole.part(Affine(offset), described(value)[1])
+                offset += stride
+
+    def put_in_place_of(self, run: list[ir.Operation], entry: str) -> None:
+        def flat(item: Buffer | Place) -> str:
+            return f"tensor<{item.size}x{item.type if isinstance(item, Buffer) else item.storage.type}>"
+
+        lines, latest = [], {}
+        for number, value in enumerate(self.inputs):
+            if place := self.places.get(value):
+                buffer, name = place.storage.home, f"%in{number}"
+                lines.append(f"{name}_flat = flow.tensor.reshape {name} : {value.type} -> {flat(place)}")
+                if place.size == buffer.size:
+                    latest[buffer] = f"{name}_flat"
+                    continue
+                if buffer not in latest:
+                    lines.append(f"{latest.setdefault(buffer, buffer.name)} = flow.tensor.empty : {flat(buffer)}")
+                lines.append(f"{name}_at = arith.constant {place.offset.constant} : index")
+                target = f"{latest[buffer]}[{name}_at] : {flat(place)} -> {latest[buffer]} as {flat(buffer)}"
+                lines.append(f"{name}_added = flow.tensor.update {name}_flat, {target}")
+                latest[buffer] = f"{name}_added"
+        operands = ", ".join([*(latest[buffer] for buffer in self.read), *self.scalars.values()])
+        types = ", ".join([*map(flat, self.read), *(str(value.type) for value in self.scalars)])
+        signature = f"({types}) -> ({', '.join(map(flat, self.written))})"
+        lines.append(f"{', '.join(b.name for b in self.written)} = flow.dispatch {entry}({operands}) : {signature}")
+        for number, value in enumerate(self.results):
+            place, name = self.places[value], f"%out{number}"
+            buffer = place.storage.home
+            lines += [
+                f"{name}_at = arith.constant {place.offset.constant} : index",
+                f"{name}_size = arith.constant {place.size} : index",
+                f"{name}_flat = flow.tensor.slice {buffer.name}[{name}_at for {name}_size] : {flat(buffer)} -> {flat(place)}",
+                f"{name} = flow.tensor.reshape {name}_flat : {flat(place)} -> {value.type}",
+            ]
+        arguments = ", ".join(f"%in{number}: {value.type}" for number, value in enumerate(self.inputs))
+        names = ", ".join(f"%out{number}" for number in range(len(self.results)))
+        types = ", ".join(str(value.type) for value in self.results)
+        text = "\n".join([f"util.func @call({arguments}) -> ({types}) {{", *lines, f"util.return {names} : {types} }}"])
+
+        function = ir.Operation.parse(text)
+        block = function.regions[0].blocks[0]
+        *body, end = operations(block)
+        for op in body:
+            op.move_before(run[-1])
+        for old, new in zip([*block.arguments, *self.results], [*self.inputs, *end.operands], strict=True):
+            old.replace_all_uses_with(new)
+        function.erase()
+        for op in reversed(run):
+            op.erase()
+
+
+def _function(signature: str, attributes: str, lines: Sequence[str]) -> str:
+    return "\n".join([f"func.func {signature} attributes {{{attributes}}} {{", *lines, "return }"])
+
+
+def _hoist_constants(block: ir.Block, top: ir.Block) -> None:
+    """Moves constant tensors to the start of `top`, where they do not cut a run short."""
+    for op in list(operations(block)):
+        if op.name in ("arith.constant", "flow.tensor.constant") or "is_immutable" in op.attributes:
+            if op != (first := next(operations(top))):
+                op.move_before(first)
+        for region in op.regions:
+            for inner in region.blocks:
+                _hoist_constants(inner, top)
+
+
+def _within(ops: Sequence[ir.Operation]) -> Iterator[ir.Operation]:
+    for op in ops:
+        yield op
+        yield from _within(list(nested(op)))
+
+
+def _inputs(run: Sequence[ir.Operation]) -> list[ir.Value]:
+    ops = list(_within(run))
+    defined = {value for op in ops for value in op.results}
+    defined |= {value for op in ops for region in op.regions for block in region.blocks for value in block.arguments}
+    used = dict.fromkeys(value for op in ops for value in op.operands if value not in defined)
+    return [value for value in used if isinstance(value.owner, ir.Block) or not is_free(value.owner.operation)]
+
+
+def _results(run: Sequence[ir.Operation]) -> list[ir.Value]:
+    inside = set(_within(run))
+    return [value for op in run for value in op.results if any(use.owner.operation not in inside for use in value.uses)]
