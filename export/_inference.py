@@ -13,9 +13,10 @@ import numpy as np
 from pinnion.runtime import PinnionError
 from pinnion.runtime._format import Array, Kind
 
+from ._independence import require_independent_rows
 from ._inputs import check_name, declared
 from ._models import adapt
-from ._program import Arrays, Call, Entry, Program, Stage, is_wide
+from ._program import Arrays, Call, Entry, Program, Stage, precision
 from ._user_code import blamed
 
 _PROBE_ROWS = 7919  # a prime, so that no other axis is taken for the rows
@@ -29,8 +30,11 @@ def inference(model: Any, inputs: Mapping[str, Array], *, variables: Any = None,
     """
     inputs = declared(inputs)
     network = adapt(model, variables, inputs)
-    evaluate = lambda state, *args: network.bind(state, False)[0](*args)  # noqa: E731
-    return Program(network.state, row_entries(evaluate, inputs, derivatives, network.state))
+    entries = row_entries(network.evaluate, inputs, derivatives, network.state)
+    if any(array.rows for array in inputs.values()):
+        with precision(inputs, network.state), blamed(inputs):
+            require_independent_rows(network.evaluate, network.state, list(inputs.values()), "The model")
+    return Program(network.state, entries)
 
 
 def row_entries(
@@ -61,7 +65,7 @@ class _Model:
         self._named = False
         self.outputs: dict[str, Array] = {}
         shapes = [jax.ShapeDtypeStruct(array.full_shape(_PROBE_ROWS), array.dtype) for array in inputs.values()]
-        with jax.enable_x64(any(is_wide(array.dtype) for array in (*inputs.values(), *state.values()))), blamed(inputs):
+        with precision(inputs, state), blamed(inputs):
             jax.eval_shape(self._learn_outputs, dict(state), shapes)
         self.varied = [name for name, array in inputs.items() if np.dtype(array.dtype).kind in "fc"]
         self.varying = [name for name, array in self.outputs.items() if np.dtype(array.dtype).kind in "fc"]

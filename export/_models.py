@@ -38,6 +38,9 @@ class Network(abc.ABC):
     def bind(self, state: Arrays, training: bool) -> Bound:
         """The model as a callable, and a function that gives the state that calling it has changed."""
 
+    def evaluate(self, state: Arrays, *inputs: jax.Array) -> Any:
+        return self.bind(state, False)[0](*inputs)
+
     def random_state(self) -> dict[str, np.ndarray]:
         """What training needs beyond `state`. Each key is named "random/.../key"."""
         return {}

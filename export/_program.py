@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -91,6 +92,11 @@ class Program:
         """Whether it is traced with 64-bit types. A float32 program is not, so that none creep in."""
         inputs = [array for entry in self.entries.values() for array in entry.inputs.values()]
         return any(is_wide(array.dtype) for array in (*inputs, *self.state.values()))
+
+
+def precision(inputs: Mapping[str, Array], state: Mapping[str, np.ndarray]) -> AbstractContextManager[Any]:
+    """The scope in which a program with these inputs and state is traced; see `Program.x64`."""
+    return jax.enable_x64(any(is_wide(array.dtype) for arrays in (inputs, state) for array in arrays.values()))
 
 
 def is_wide(dtype: Any) -> bool:

@@ -1,4 +1,4 @@
-"""JAX's own answers: the check vectors, and the test that a model's rows are independent.
+"""The check vectors: inputs for each compiled function, with JAX's own answers.
 
 A tolerance has two parts: some rounding errors of the largest answer, and a multiple of how far JAX's own answer
 moves when its inputs move by a rounding error. So an ill-conditioned function is not refused for being so.
@@ -7,15 +7,14 @@ moves when its inputs move by a rounding error. So an ill-conditioned function i
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from pinnion.runtime import PinnionError
-from pinnion.runtime._checks import largest_error, magnitude
+from pinnion.runtime._checks import magnitude
 from pinnion.runtime._format import REPORT, WORK, Array, Check, Entry, Function, Loop, Stage, to_stored
 
 from ._tracing import SAMPLE_ROWS, TracedProgram
@@ -23,7 +22,7 @@ from ._tracing import SAMPLE_ROWS, TracedProgram
 _ROUNDINGS = {"float16": 8, "float32": 128, "float64": 4096}
 _SENSITIVITIES = 32
 _LOOP_STEPS = 2
-_QUICK = {"xla_backend_optimization_level": 0}  # each function runs a few times, so its compilation is the cost
+QUICK = {"xla_backend_optimization_level": 0}  # each function runs a few times, so its compilation is the cost
 
 Slots = dict[str, np.ndarray]
 
@@ -37,25 +36,6 @@ def sample(array: Array, rows: int, seed: int = 0, *, signed: bool = False) -> n
     if signed and array.rows:
         parts[:, 1::2] = random.normal(size=parts[:, 1::2].shape)
     return np.asarray(parts[0] + 1j * parts[1] if np.dtype(array.dtype).kind == "c" else parts[0], array.dtype)
-
-
-def require_independent_rows(function: Callable[..., Sequence[Any]], arrays: Sequence[Array], what: str) -> None:
-    """Refuse `function` if the even rows of its results change when the odd rows of its inputs do, or the reverse."""
-    inputs = [sample(array, SAMPLE_ROWS, seed) for seed, array in enumerate(arrays)]
-    before = function(*inputs)
-    for kept, scale in ((0, 3), (1, 0.01)):  # both larger and smaller, for a maximum or a minimum over the rows
-        changed = [given.copy() for given in inputs]
-        for array, given in zip(arrays, changed, strict=True):
-            if array.rows:
-                others = given[1 - kept :: 2]
-                others[...] = others * scale if others.dtype.kind in "fc" else others == 0
-        for old, new in zip(before, function(*changed), strict=True):
-            old, new = to_stored(np.asarray(old)[kept::2]), to_stored(np.asarray(new)[kept::2])
-            if largest_error(new, old) > _rounding(old) / 16:
-                raise PinnionError(
-                    f"{what} mixes its rows: one row's result changed with the others, as under batch normalisation "
-                    "or a mean over axis 0. `rows` inputs run in tiles, so declare them with export.fixed(n, ...)."
-                )
 
 
 def check_vectors(traced: TracedProgram, state: Mapping[str, np.ndarray]) -> tuple[dict[str, Check], Slots]:
@@ -83,8 +63,6 @@ class _Answers:
             for seed, (name, array) in enumerate(entry.inputs.items())
         }
         for stage in entry.stages:
-            if stage.kind == "map":
-                self._require_independent_rows(entry, stage, slots)
             known: dict[int, tuple[Slots, dict[str, float]]] = {}
             for function in stage.functions:
                 slots[WORK] = self._work(stage, function)
@@ -115,15 +93,6 @@ class _Answers:
         )  # several tiles, and one that is short
         return np.int32([max(rows, 1), 0])
 
-    def _require_independent_rows(self, entry: Entry, stage: Stage, slots: Slots) -> None:
-        if stage.name == "predict":
-            names = [f"input/{name}" for name in entry.inputs]
-
-            def function(*inputs: np.ndarray) -> list[np.ndarray]:
-                return list(self._run(entry, [stage], slots | dict(zip(names, inputs, strict=True))).values())
-
-            require_independent_rows(function, [array.stored for array in entry.inputs.values()], "The model")
-
     def _run(self, entry: Entry, stages: Sequence[Stage], slots: Slots) -> Slots:
         results: Slots = {}
         for stage in stages:
@@ -135,13 +104,13 @@ class _Answers:
             arguments = [np.resize(held[slot], shape) for slot, shape in zip(function.inputs, shapes, strict=True)]
             if stage.name not in self._compiled:
                 lowered = jax.jit(jaxpr_as_fun(reference.jaxpr)).trace(*arguments).lower()
-                self._compiled[stage.name] = lowered.compile(_QUICK)
+                self._compiled[stage.name] = lowered.compile(QUICK)
             results |= zip(function.outputs, map(np.array, self._compiled[stage.name](*arguments)), strict=True)
         return results
 
     def _answer(self, entry: Entry, stages: Sequence[Stage], slots: Slots) -> tuple[Slots, dict[str, float]]:
         answers = self._run(entry, stages, slots)
-        tolerances = {slot: _rounding(answer) for slot, answer in answers.items()}
+        tolerances = {slot: rounding(answer) for slot, answer in answers.items()}
         for _ in range(2):
             moved = self._run(entry, stages, {slot: self._nudged(array) for slot, array in slots.items()})
             for slot, answer in answers.items():
@@ -173,7 +142,8 @@ class _Answers:
         return name
 
 
-def _rounding(answer: np.ndarray) -> float:
+def rounding(answer: np.ndarray) -> float:
+    """How far rounding alone may move an answer."""
     if answer.dtype.kind != "f":
         return 0.0
     limits = np.finfo(answer.dtype)  # below `tiny`, a device may flush to zero

@@ -15,11 +15,12 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from pinnion.runtime import PinnionError
 from pinnion.runtime._format import Array
 
+from ._independence import require_independent_rows
 from ._inference import row_entries
 from ._inputs import check_name, declared
 from ._models import Network, adapt
-from ._program import LOSSES, Arrays, Call, Entry, Program, Stage, is_wide
-from ._references import require_independent_rows, sample
+from ._program import LOSSES, Arrays, Call, Entry, Program, Stage, precision
+from ._references import sample
 from ._tracing import SAMPLE_ROWS
 from ._trees import NamedTree
 from ._user_code import blamed
@@ -51,11 +52,10 @@ def training(
     if not network.params.names:
         raise PinnionError("The model has no weights to train. Give a function its weights as `variables`.")
     state = network.state | network.random_state()
-    with jax.enable_x64(any(is_wide(array.dtype) for array in (*batch.values(), *state.values()))), blamed(batch):
+    with precision(batch, state), blamed(batch):
         objective = _Objective(network, loss, batch, state)
         update = _Update(network.params, optimizer, objective)
-    evaluate = lambda state, *args: network.bind(state, False)[0](*args)  # noqa: E731
-    entries = row_entries(evaluate, inputs, False, state) | update.entries(batch)
+    entries = row_entries(network.evaluate, inputs, False, state) | update.entries(batch)
     return Program(state | update.tree.initial, entries)
 
 
@@ -76,8 +76,8 @@ class _Objective:
         used = dict(zip(sorted(state), dce_jaxpr(traced.jaxpr, [True])[1], strict=False))
         self._keys = [name for name in state if name.startswith("random/") and name.endswith("/key") and used[name]]
         if self.has_rows:
-            losses = jax.jit(lambda *arrays: [self._evaluate(jax.tree.map(jnp.asarray, dict(state)), list(arrays))[0]])
-            require_independent_rows(losses, list(batch.values()), "The loss")
+            losses = lambda state, *arrays: self._evaluate(state, list(arrays))[0]  # noqa: E731
+            require_independent_rows(losses, state, list(batch.values()), "The loss", noisy=bool(self._keys))
 
     def _evaluate(self, state: Arrays, arrays: list[jax.Array]) -> tuple[jax.Array, Arrays]:
         """The loss and the metrics along a last axis, and the state that the model changed."""
