@@ -125,8 +125,11 @@ def _triangular_solve(
     def solve(a: Array, b: Array) -> Array:
         a = a.conj() if conjugate_a else a
         a = jnp.where(_rows(a) == _columns(a), 1, a) if unit_diagonal else a
-        method = _blocked_substitution if _is_blocked(matrix) else _substitution
-        x = method(a.T if flipped else a, b if left_side else b.T, lower != flipped)
+        b = b if left_side else b.T
+        if _is_blocked(matrix):
+            x = _blocked_substitution(a, b, lower != flipped, flipped)
+        else:
+            x = _substitution(a.T if flipped else a, b, lower != flipped)
         return x if left_side else x.T
 
     return _batched(solve, matrix, right)
@@ -145,21 +148,25 @@ def _substitution(matrix: Array, right: Array, lower: bool) -> Array:
     return _steps(size, step, right)
 
 
-def _blocked_substitution(matrix: Array, right: Array, lower: bool) -> Array:
-    padded, blocks, size = _padded(matrix, 32 if right.shape[1] < 32 else 64)
-    panels = (jnp.tril(padded) if lower else jnp.triu(padded)).reshape(blocks, size, -1)
-    corners = jax.vmap(partial(lax.dynamic_slice_in_dim, slice_size=size, axis=1))(
-        panels, size * lax.iota(np.int32, blocks)
-    )
+def _blocked_substitution(matrix: Array, right: Array, lower: bool, transposed: bool) -> Array:
+    """The matrix is never copied: in place of padding, the last block overlaps the one before it."""
+    height, size = len(matrix), 16 if right.shape[1] < 16 else 64
+    starts = np.minimum(np.arange(0, height, size), height - size).astype(np.int32)[:: 1 if lower else -1]
+    corners = jax.vmap(lambda start: lax.dynamic_slice(matrix, (start, start), (size, size)))(starts)
+    corners = (jnp.tril if lower else jnp.triu)(corners.mT if transposed else corners)
     inverses = jax.vmap(lambda corner: _substitution(corner, jnp.eye(size, dtype=matrix.dtype), lower))(corners)
-    parts = jnp.pad(right, ((0, len(padded) - len(right)), (0, 0))).reshape(blocks, size, -1)
+    cut = partial(lax.dynamic_slice_in_dim, slice_size=size, allow_negative_indices=False)
 
-    def step(turn: Array, x: Array) -> Array:
-        j, x = turn if lower else blocks - 1 - turn, in_place(x)
-        rest = block(parts, j) - block(panels, j) @ x.reshape(len(padded), -1)
-        return with_block(x, _refined(block(corners, j), block(inverses, j), rest), j)
+    def step(j: Array, x: Array) -> Array:
+        start, x, along = block(jnp.asarray(starts), j), in_place(x), 0 if transposed else 1
+        panel = cut(matrix, start, axis=1 - along)
+        column = lax.broadcasted_iota(np.int32, panel.shape, along)
+        panel = jnp.where(column < start if lower else column >= start + size, panel, 0)
+        rest = cut(right, start) - (panel.T if transposed else panel) @ x
+        part = _refined(block(corners, j), block(inverses, j), rest)
+        return lax.dynamic_update_slice_in_dim(x, part, start, 0, allow_negative_indices=False)
 
-    return count(0, blocks, step, owned(parts.shape, right.dtype)).reshape(len(padded), -1)[: len(right)]
+    return count(0, len(starts), step, owned(right.shape, right.dtype))
 
 
 def _swapped(x: Array, k: Any, other: Array) -> Array:

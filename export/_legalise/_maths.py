@@ -35,7 +35,7 @@ class Maths:
         # needs only one division.
         size = lax.min(lax.abs(x), self._real(20))
         shifted = size * float(2 / LN2) + (self._rounder + self._bias - 1)
-        h = size - (shifted - (self._rounder + self._bias - 1)) * float(LN2 / 2)
+        h = size - self._unshifted(shifted, self._bias - 1) * float(LN2 / 2)
         top, bottom = (
             ([1, 4 / 33, 1 / 495], [1, 5 / 11, 2 / 99, 1 / 10395]) if self._double else ([1, 1 / 15], [1, 0.4])
         )
@@ -60,8 +60,8 @@ class Maths:
         return self._log(x, None)
 
     def log_plus_one(self, x: Array) -> Array:
-        rounded = 1 + x
-        return self._where(rounded == 1, x, self._log(rounded, (x - (rounded - 1)) / rounded))
+        rounded = self._kept(1 + x)
+        return self._where(rounded == 1, x, self._log(rounded, (x - self._kept(rounded - 1)) / rounded))
 
     def sine(self, x: Array) -> Array:
         quadrant, sin, cos = self._circular(x)
@@ -100,7 +100,7 @@ class Maths:
         y_head, y_tail = self._split(y)
         head, tail = y_head * log_head, y_tail * log_head + y * log_tail
         shifted = head + tail + (self._rounder + 2 * self._bias)
-        rest = (head - (shifted - (self._rounder + 2 * self._bias)) + tail) * float(LN2)
+        rest = (head - self._unshifted(shifted, 2 * self._bias) + tail) * float(LN2)
         result = self._scaled(1 + self._small_expm1(rest), shifted)
 
         rough = y * self._where(size == 0, -math.inf, self._where(size < math.inf, log_head, size))
@@ -117,7 +117,7 @@ class Maths:
 
     def round_nearest_even(self, x: Array) -> Array:
         size, whole = lax.abs(x), 2.0**self._digits
-        return self._flipped(lax.select(size < whole, size + whole - whole, size), self._bits(x))
+        return self._flipped(lax.select(size < whole, self._kept(size + whole) - whole, size), self._bits(x))
 
     def round_nearest_afz(self, x: Array) -> Array:
         below = self.floor(lax.abs(x))
@@ -162,9 +162,9 @@ class Maths:
     def _reduced(self, x: Array) -> tuple[Array, Array]:
         """x as k ln(2) + rest. The lowest bits of the first result hold k plus twice the exponent's bias."""
         shifted = x * float(1 / LN2) + (self._rounder + 2 * self._bias)
-        k = shifted - (self._rounder + 2 * self._bias)
+        k = self._unshifted(shifted, 2 * self._bias)
         head, tail = self._constant(LN2)
-        return shifted, x - k * head - k * tail
+        return shifted, self._kept(x - k * head) - k * tail
 
     def _small_expm1(self, x: Array) -> Array:
         series = economised(lambda n: Fraction(1, math.factorial(n + 2)), -0.35, 0.35, 10 if self._double else 5)
@@ -183,7 +183,7 @@ class Maths:
         root = int(self._real(math.sqrt(0.5)).view(self._integer))
         bits = self._bits(lax.select(subnormal, x * 2.0**self._digits, x)) + ((self._bias << self._digits) - root)
         k = self._counted(self._right(bits, self._digits), 0) - self._bias - self._where(subnormal, self._digits, 0)
-        return k, self._float((bits & (1 << self._digits) - 1) + root) - 1
+        return k, self._kept(self._float((bits & (1 << self._digits) - 1) + root) - 1)
 
     def _log(self, x: Array, correction: Array | None) -> Array:
         k, f = self._decomposed(x)
@@ -199,21 +199,21 @@ class Maths:
         k, f = self._decomposed(x)
         s = f / (2 + f)
         s_head, below = self._split(s)[0], self._split(2 + f)[0]
-        s_tail = (f - s_head * below - s_head * (f - (below - 2))) / (2 + f)
+        s_tail = (self._kept(f - s_head * below) - s_head * (f - self._kept(below - 2))) / (2 + f)
         z = s * s
         series = economised(lambda n: Fraction(3, 2 * n + 5), 0, 0.0295, 7 if self._double else 2)
         square, rest = s_head * s_head, s_tail * (s + s_head) + z * z * _horner(z, series)
         factor = self._split(3 + square + rest)[0]  # 3 atanh(s) / s
-        head, tail = self._times((s_head, s_tail), (factor, rest - (factor - 3 - square)))
+        head, tail = self._times((s_head, s_tail), (factor, rest - self._kept(self._kept(factor - 3) - square)))
         head, tail = self._times((head, tail), self._constant(2 / (3 * LN2)))
         total = self._split(k + head + tail)[0]
-        return total, tail - (total - k - head)
+        return total, tail - self._kept(self._kept(total - k) - head)
 
     def _circular(self, x: Array) -> tuple[Array, Array, Array]:
         """The quadrant of |x|, and the sine and cosine of what is left."""
         size = lax.abs(x)
         quadrant, rest = self._quarter_turns(self._bits(size))
-        r = lax.select(size < 1, size, rest * (math.pi / 2) + (size - size))  # the last term is NaN for infinity
+        r = lax.select(size < 1, size, rest * (math.pi / 2) + self._where(size < math.inf, 0, math.nan))
         z = r * r
         degree = 6 if self._double else 3
         sin = economised(lambda n: Fraction((-1) ** (n + 1), math.factorial(2 * n + 3)), 0, 1, degree)
@@ -251,7 +251,7 @@ class Maths:
 
         spare, whole = width - 2 - digits, (1 << digits) - 1
         left = width - digits + spare
-        rest = self._counted(self._right(high, spare) & whole, -digits) - 0.5
+        rest = self._kept(self._counted(self._right(high, spare) & whole, -digits) - 0.5)
         rest += self._counted(high << digits - spare & whole | self._right(low, left), -2 * digits)
         return self._right(high, width - 2), rest + self._counted(low & (1 << left) - 1, 2 - 2 * width)
 
@@ -268,10 +268,22 @@ class Maths:
     def _times(self, a: _Pair, b: _Pair) -> _Pair:
         exact, rest = a[0] * b[0], a[0] * b[1] + a[1] * (b[0] + b[1])
         head = self._split(exact + rest)[0]
-        return head, rest - (head - exact)
+        return head, rest - self._kept(head - exact)
+
+    def _unshifted(self, shifted: Array, offset: int) -> Array:
+        """The integer k, from k + `_rounder` + offset."""
+        if self._double:
+            return shifted - (self._rounder + offset)
+        return (self._bits(shifted) - self._real(self._rounder + offset).view(self._integer)).astype(self._real)
+
+    def _kept(self, x: Array) -> Array:
+        """x, rounded here. Vulkan's drivers, which get only float32, regroup sums as if they were exact."""
+        return x if self._double else self._flipped(lax.abs(x), self._bits(x))
 
     def _counted(self, count: Array, exponent: int) -> Array:
         """count 2^exponent, for a count that fits a mantissa. AVX2 cannot convert a vector of 64-bit integers."""
+        if not self._double:
+            return count.astype(self._real) * 2.0**exponent
         return self._float(count | self._bias + self._digits + exponent << self._digits) - 2.0 ** (
             self._digits + exponent
         )
