@@ -45,7 +45,7 @@ def build_for_device(program: Program, path: str | os.PathLike[str], device: str
     backend, _ = _device.parse(device)
     if backend == "cpu":
         return _build(program, Path(path), _targets.expand(["cpu:host"]), ("cpu",), False)
-    _device.Device(*_device.parse(device))  # a missing device is reported before the compile
+    _device.open_device(device)  # a missing device is reported before the compile
     return build(program, path, targets=[backend])
 
 
@@ -121,8 +121,8 @@ def _compile(
     `with_checks` supplies the check vectors while the compilers run. `sources` is StableHLO that has the user's lines.
     """
     modules = [name for name in targets if _targets.is_module(name)]
-    if not any(_runs_here(name) for name in modules):  # only to run the check vectors
-        modules += _targets.expand(["cpu:host"])
+    if targets != ["inline"] and not any(_runs_here(name) for name in modules):  # `inline` runs no code of IREE's
+        modules += _targets.expand(["cpu:host"])  # only to run the check vectors
     linked = {family: _stablehlo.link(folder, manifest, family) for family in set(map(_targets.family, modules))}
     progress.update(f"compiling for {', '.join(modules)}")
     built = []
@@ -143,7 +143,7 @@ def _compile(
                 texts = {f.name: sources.get(f.name) or _stablehlo.read(folder, f) for f in functions}
                 raise _diagnosis.explain(error, name, texts, _targets.flags(name)[-1]) from None
             if _runs_here(name):
-                _checks.verify(folder, manifest, Module(_device.Device("cpu"), target, code))
+                _checks.verify(folder, manifest, Module(_device.open_device("cpu"), target, code))
             if name in targets:
                 (folder / target.files[0]).parent.mkdir(exist_ok=True)
                 (folder / target.files[0]).write_bytes(code)
@@ -162,7 +162,7 @@ def _compile(
     write_manifest(
         folder, _with_checksums(folder, dataclasses.replace(manifest, targets=tuple(built), versions=versions))
     )
-    progress.update("done; the CPU agrees with JAX")
+    progress.update("done")
 
 
 def _module(name: str, text: str) -> tuple[Target, bytes]:

@@ -43,7 +43,7 @@ def require_independent_rows(
     trials = [(scaled(odd, 3), even), (scaled(even, 0.01), odd), *[(lambda given: given[last], last)] * (not noisy)]
     for change, kept in trials:
         for old, new in zip(run(lambda given: given, kept), run(change, kept), strict=True):
-            # Another number of rows is other code with other rounding; the check vectors catch what is smaller than this.
+            # Another number of rows is other code, with other rounding. The check vectors catch smaller errors.
             if old.shape != new.shape or largest_error(new, old) > rounding(old) * (1 / 16 if kept != last else 1000):
                 raise PinnionError(
                     f"{what} mixes its rows: one row's result depends on the others, as under batch normalisation or "

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ._device import Device
-from ._device_array import DeviceArray, from_dlpack, on_a_gpu
+from ._device_array import DeviceArray, from_dlpack, on_a_gpu, upload
 from ._errors import PinnionError
 from ._format import Array, Entry
 
@@ -62,14 +62,7 @@ def checked(device: Device, name: str, value: Any, expected: Array) -> Given:
 
 def as_array(device: Device, name: str, value: Any) -> Given:
     if isinstance(value, DeviceArray):
-        if value._device is device:
-            return value
-        # Another model's array is in the memory of another IREE device, even on the same hardware.
-        return (
-            from_dlpack(device, value)
-            if value.device == device.name and device.backend != "vulkan"
-            else np.asarray(value)
-        )
+        return value if value._device is device else upload(device, np.asarray(value))
     if on_a_gpu(value):
         return from_dlpack(device, value)
     if hasattr(value, "mask") and np.ma.is_masked(value):

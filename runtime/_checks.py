@@ -14,7 +14,7 @@ from ._artifact import read_file
 from ._errors import PinnionError
 from ._files import cache_folder, remember
 from ._format import CHECKS, Entry, Family, Function, Manifest
-from ._module import Module
+from ._module import Context, Module
 
 
 @dataclass(frozen=True)
@@ -41,29 +41,31 @@ def cases(folder: Path, manifest: Manifest, family: Family) -> Iterator[Case]:
 
 def verify(folder: Path, manifest: Manifest, module: Module) -> dict[str, float]:
     """Run every function of `module`. Gives the largest error of each, relative to its largest answer."""
-    device, context = module.device, module.acquire()
-    mapped = manifest.mapped()
-    errors = {}
-    try:
-        for case in cases(folder, manifest, device.family):
-            function = case.function
-            storage = [device.allocate(answer.nbytes) for answer in case.answers if function.name in mapped]
-            results = context.call(function, [*map(device.upload, case.inputs), *storage])
-            errors[function.name] = 0.0
-            for slot, result, answer, allowed in zip(
-                function.outputs, results, case.answers, case.tolerances, strict=True
-            ):
-                error = largest_error(device.peek(result, answer.shape, answer.dtype.name), answer)
-                if error > allowed:
-                    raise PinnionError(
-                        f"IREE disagrees with JAX on {device.name} ({module.target.name}): '{slot.partition('/')[2]}' "
-                        f"of {function.name} is off by {error:.3g}, where {allowed:.3g} is allowed. Do not use this "
-                        "module. Try another target or device, or write that result with other operations."
-                    )
-                errors[function.name] = max(errors[function.name], error / (magnitude(answer) or 1))
-    finally:
-        module.release(context)
-    return errors
+    with module.device.turn:
+        context = module.acquire()
+        try:
+            return {
+                case.function.name: _run(case, manifest, module, context)
+                for case in cases(folder, manifest, module.device.family)
+            }
+        finally:
+            module.release(context)
+
+
+def _run(case: Case, manifest: Manifest, module: Module, context: Context) -> float:
+    device, function, worst = module.device, case.function, 0.0
+    storage = [device.allocate(answer.nbytes) for answer in case.answers] if function.name in manifest.mapped() else []
+    results = context.call(function, [*map(device.upload, case.inputs), *storage])
+    for slot, result, answer, allowed in zip(function.outputs, results, case.answers, case.tolerances, strict=True):
+        error = largest_error(device.peek(result, answer.shape, answer.dtype.name), answer)
+        if error > allowed:
+            raise PinnionError(
+                f"IREE disagrees with JAX on {device.name} ({module.target.name}): '{slot.partition('/')[2]}' of "
+                f"{function.name} is off by {error:.3g}, where {allowed:.3g} is allowed. Do not use this module. "
+                "Try another target or device, or write that result with other operations."
+            )
+        worst = max(worst, error / (magnitude(answer) or 1))
+    return worst
 
 
 def verify_once(folder: Path, manifest: Manifest, module: Module) -> None:

@@ -12,15 +12,16 @@ from typing import Any
 import iree.runtime as iree
 import numpy as np
 
-from . import _cpu
+from . import _cpu, _cuda
 from ._errors import PinnionError
-from ._format import Family, Manifest, Target
+from ._format import Array, Family, Manifest, Target
 
 View = Any  # iree.HalBufferView
 Buffer = Any  # iree.HalBuffer
 
 _DRIVERS = {"cpu": "local-sync", "cuda": "cuda", "hip": "hip", "vulkan": "vulkan"}  # local-sync starts no threads
 _LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "PALS_LOCAL_RANKID")
+_OPEN: dict[tuple[str, int, int], Device] = {}
 _ELEMENTS = {"f": "FLOAT", "i": "INT", "u": "INT"}  # IREE's integers have no sign
 
 # IREE's bindings report objects that are alive at exit as leaks, and a loaded model usually is.
@@ -83,28 +84,36 @@ def _available(backend: str) -> tuple[Any, list[dict[str, Any]]]:
         ) from None
 
 
-class Device:
-    """One open device. Arrays here are in their stored form."""
+def open_device(name: str) -> Device:
+    """The process's one `Device` for a piece of hardware, since IREE starts an idle thread for each that it opens."""
+    backend, index = parse(name)
+    driver, found = _available(backend)
+    if (index or 0) >= len(found):
+        raise PinnionError(f"There is no device {name}; this machine has {len(found)}. See `pinnion devices`.")
+    index = local_rank() % len(found) if index is None else index
+    key = (backend, index, os.getpid())
+    return _OPEN.get(key) or _OPEN.setdefault(key, Device(backend, index, driver, found[index]))
 
-    def __init__(self, backend: str, index: int | None = None) -> None:
-        driver, found = _available(backend)
-        if not found or (index or 0) >= len(found):
-            raise PinnionError(
-                f"There is no device {backend}:{index or 0}; this machine has {len(found)}. See `pinnion devices`."
-            )
-        self.backend = backend
-        self.index = local_rank() % len(found) if index is None else index
+
+class Device:
+    """One open device. Arrays here are in their stored form. Hold `turn` while using it."""
+
+    def __init__(self, backend: str, index: int, driver: Any, info: dict[str, Any]) -> None:
+        self.backend, self.index = backend, index
         self.name = backend if backend == "cpu" else f"{backend}:{self.index}"
-        self.description: str = found[self.index]["name"]
+        self.description: str = info["name"]
         self.family: Family = "cpu" if backend == "cpu" else "gpu"
         try:
-            self.hal = driver.create_device(found[self.index])
+            self.hal = driver.create_device(info)
         except (RuntimeError, ValueError) as error:
             raise PinnionError(f"Cannot open {self.name}: {reason(error)}. See `pinnion devices`.") from None
         self._allocator = self.hal.allocator
         self._usage = iree.BufferUsage.DEFAULT | (iree.BufferUsage.MAPPING if backend == "cpu" else 0)
         # A GPU takes one call at a time. The CPU's calls run side by side, each in a context of its own.
         self.turn: Any = contextlib.nullcontext() if backend == "cpu" else threading.RLock()
+        if backend == "cuda":
+            self.turn = _cuda.Turn()
+        self._staging: Buffer | None = None
 
     def allocate(self, nbytes: int) -> Buffer:
         return self._allocator.allocate_buffer(iree.MemoryType.DEVICE_LOCAL, self._usage, max(nbytes, 4))
@@ -132,13 +141,20 @@ class Device:
             return view.map().asarray(shape, np.dtype(dtype))
         # The host cannot map a GPU's memory, and IREE's own `to_host` fails on Vulkan.
         nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
-        staging = self._allocator.allocate_buffer(
-            iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE,
-            iree.BufferUsage.TRANSFER | iree.BufferUsage.MAPPING,
-            nbytes,
-        )
-        self.copy([(view.get_buffer(), 0, staging, 0, nbytes)])
-        return staging.map().asarray(shape, np.dtype(dtype))
+        if self._staging is None or self._staging.byte_length() < nbytes:  # pinned memory is slow to allocate
+            # Without HOST_CACHED, CUDA and HIP give write-combined memory, which is very slow to read.
+            memory = iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE | iree.MemoryType.HOST_CACHED
+            usage = iree.BufferUsage.TRANSFER | iree.BufferUsage.MAPPING
+            self._staging = self._allocator.allocate_buffer(memory, usage, max(nbytes, 1 << 20))
+        self.copy([(view.get_buffer(), 0, self._staging, 0, nbytes)])
+        return self._staging.map().asarray(shape, np.dtype(dtype)).copy()
+
+    def duplicate(self, view: View, array: Array) -> View:
+        """A copy in a plain, aligned allocation of its own."""
+        buffer = self.allocate(array.nbytes)
+        if array.nbytes:
+            self.copy([(view.get_buffer(), 0, buffer, 0, array.nbytes)])
+        return self.view(buffer, array.stored.shape, array.stored.dtype)
 
     def copy(self, spans: Iterable[tuple[Buffer, int, Buffer, int, int]]) -> None:
         """Copy each (source, offset, target, offset, bytes) on the device, and wait."""

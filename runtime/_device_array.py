@@ -25,6 +25,7 @@ class DeviceArray:
     def __init__(self, device: Device, view: View, shape: tuple[int, ...], dtype: str) -> None:
         self._device, self._view = device, view
         self.shape, self.dtype = shape, np.dtype(dtype)
+        self._exportable = False
 
     @property
     def device(self) -> str:
@@ -56,6 +57,10 @@ class DeviceArray:
         """Every call has finished before it returns, so no stream needs to wait."""
         if self._device.backend == "vulkan" or copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError(f"DLPack cannot give this array of {self.device} in that way. Use np.asarray(array).")
+        if self._device.backend == "cuda" and not self._exportable:  # IREE cannot export from its pool of results
+            with self._device.turn:
+                self._view = self._device.duplicate(self._view, Array(self.shape, self.dtype.name))
+            self._exportable = True
         view = iree.HalBufferView(self._view.get_buffer(), self.shape, _element(self.dtype.name))
         return self._device.hal.create_dlpack_capsule(view, *self.__dlpack_device__())
 
@@ -89,10 +94,7 @@ def from_dlpack(device: Device, array: Any) -> DeviceArray:
     if dtype is None:
         raise PinnionError(f"The array's dtype is not one of {', '.join(DTYPES)}. Convert it first.")
     whole = Array(tuple(source.shape), dtype)
-    buffer = device.allocate(whole.nbytes)
-    if whole.nbytes:
-        device.copy([(source.get_buffer(), 0, buffer, 0, whole.nbytes)])
-    return DeviceArray(device, device.view(buffer, whole.stored.shape, whole.stored.dtype), whole.shape, dtype)
+    return DeviceArray(device, device.duplicate(source, whole), whole.shape, dtype)
 
 
 def _element(name: str) -> int:

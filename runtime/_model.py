@@ -230,8 +230,7 @@ class Model:
 
     def verify(self) -> dict[str, float]:
         """Run the check vectors on this device, and raise if one fails. Gives each function's relative error."""
-        with self._device.turn:
-            return _checks.verify(self.path, self.manifest, self._workers.module)
+        return _checks.verify(self.path, self.manifest, self._workers.module)
 
     def _entry(self, name: str) -> Entry:
         if name not in self.manifest.entries:

@@ -9,7 +9,7 @@ from typing import Any
 import iree.runtime as iree
 
 from ._artifact import read_file
-from ._device import Device, View, candidates, parse, reason
+from ._device import Device, View, candidates, open_device, parse, reason
 from ._errors import PinnionError
 from ._format import Function, Manifest, Target
 
@@ -65,13 +65,14 @@ class Module:
 
 def open_module(folder: Path, manifest: Manifest, device_name: str) -> Module:
     """The artifact's best module for a device. A GPU's driver is the judge of which architectures it runs."""
-    backend, index = parse(device_name)
+    backend, _ = parse(device_name)
     targets = candidates(manifest, backend, folder)
-    device = Device(backend, index)
+    device = open_device(device_name)
     refusals = []
     for target in targets:
         try:
-            return Module(device, target, read_file(folder, manifest, target.files[0]))
+            with device.turn:
+                return Module(device, target, read_file(folder, manifest, target.files[0]))
         except (RuntimeError, ValueError) as error:
             refusals.append(f"{target.name}: {reason(error)}")
     raise PinnionError(

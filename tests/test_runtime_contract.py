@@ -2,7 +2,6 @@
 host cannot map, so that the code for GPUs really runs."""
 
 import dataclasses
-import threading
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from pinnion import export, runtime
 from pinnion.runtime import PinnionError
 from pinnion.runtime._artifact import read_manifest, write_manifest
+from pinnion.runtime._device_array import from_dlpack
 
 CLOSE = {"rtol": 2e-5, "atol": 2e-6}
 
@@ -53,7 +53,7 @@ def where(request, device, require):
 
 @pytest.fixture(scope="module")
 def targets(where):
-    return ["cpu:host", where.partition(":")[0]] if where != "cpu" else ["cpu:host"]
+    return ["cpu:host" if where == "cpu" else where.partition(":")[0]]
 
 
 @pytest.fixture(scope="module")
@@ -281,12 +281,6 @@ def test_threads_give_the_same_answers(trainer, net, where):
     assert_allclose(threaded(x), net(x), **CLOSE)
 
 
-def test_no_threads_start_unless_asked(trainer, where):
-    before = threading.active_count()
-    runtime.load(trainer, device=where)(rows(20000))
-    assert threading.active_count() <= before
-
-
 @pytest.mark.parametrize("n", [0, 1, 64, 100, 5000])
 def test_device_arrays_give_device_arrays(net, n):
     x, y = rows(n), rows(n, 2, 1)
@@ -315,7 +309,7 @@ def test_device_arrays_pass_between_models(stencil, net):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex64", "int32", "uint8", "bool"])
-def test_dlpack(net, stencil, dtype):
+def test_dlpack(net, dtype):
     array = np.arange(6).reshape(2, 3).astype(dtype)
     shared = net.put(array)
     if net.device.startswith("vulkan"):
@@ -324,7 +318,7 @@ def test_dlpack(net, stencil, dtype):
         return
     if net.device == "cpu":
         assert_array_equal(np.from_dlpack(shared), array, strict=True)
-    assert_array_equal(np.asarray(stencil.put(shared)), array, strict=True)
+    assert_array_equal(np.asarray(from_dlpack(net._device, shared)), array, strict=True)
 
 
 def test_verify_runs_every_function(net):

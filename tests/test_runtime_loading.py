@@ -1,13 +1,17 @@
 """Choosing a device and a module, and what the runtime imports."""
 
+import collections
+import os
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from pinnion import export, runtime
-from pinnion.runtime import PinnionError, _cpu, _device, _history
+from pinnion.runtime import PinnionError, _cpu, _cuda, _device, _history
 
 
 @pytest.fixture(scope="module")
@@ -59,8 +63,42 @@ def test_each_rank_takes_a_gpu_by_its_local_rank(monkeypatch):
     driver, (cpu,) = _device._available("cpu")
     monkeypatch.setattr(_device, "_available", lambda backend: (driver, [cpu] * 4))
     monkeypatch.setenv("OMPI_COMM_WORLD_LOCAL_RANK", "6")
-    assert _device.Device("cuda").name == "cuda:2"
-    assert _device.Device("cuda", 1).name == "cuda:1"
+    monkeypatch.setattr(_device, "_OPEN", {})
+    assert _device.open_device("hip").name == "hip:2"
+    assert _device.open_device("rocm:1").name == "hip:1"
+
+
+def test_a_cuda_turn_makes_the_context_current_on_any_thread():
+    """With a stand-in for the driver, which keeps a stack of contexts for each thread."""
+    stacks = collections.defaultdict(list, {threading.get_ident(): [7]})
+
+    class Driver:
+        def cuCtxGetCurrent(self, context):
+            context.contents.value = stacks[threading.get_ident()][-1]
+
+        def cuCtxPushCurrent_v2(self, context):
+            stacks[threading.get_ident()].append(context.value)
+
+        def cuCtxPopCurrent_v2(self, context):
+            stacks[threading.get_ident()].pop()
+
+    turn = _cuda.Turn(Driver())
+
+    def call():
+        with turn, turn:
+            inside = stacks[threading.get_ident()][-1]
+        return inside, stacks[threading.get_ident()]
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(call).result() == (7, [])
+
+
+def test_more_models_start_no_more_threads(path):
+    runtime.load(path)
+    before = set(os.listdir("/proc/self/task"))
+    nets = [runtime.load(path) for _ in range(3)]
+    assert [list(net([1, 2])) for net in nets] == [[2, 4]] * 3
+    assert set(os.listdir("/proc/self/task")) <= before
 
 
 @pytest.mark.parametrize("steps", [0, 1, 63, 64, 65, 127, 128, 5000])
