@@ -1,0 +1,39 @@
+"""The manual's Python runs, and its links lead somewhere."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("[be]*/README.md"))]
+
+
+def python_of(page):
+    """The page's blocks as one script, on the lines where they stand."""
+    text, script = page.read_text(), ""
+    for block in re.finditer(r"^(<!-- not run: .*-->\n+)?```python\n((?s:.*?))^```", text, re.MULTILINE):
+        if not block[1]:
+            script += "\n" * (text.count("\n", 0, block.start(2)) - script.count("\n")) + block[2]
+    return script
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if python_of(page)], ids=lambda page: page.name)
+def test_the_code_runs(page, tmp_path):
+    script = tmp_path / f"page_{page.stem}.py"
+    script.write_text(python_of(page))
+    done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_the_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], anchor
