@@ -15,6 +15,8 @@ from typing import Any
 from pinnion.runtime import PinnionError
 from pinnion.runtime._progress import Progress
 
+from ._inspect import description
+
 
 def run(options: argparse.Namespace) -> None:
     script, colon, name = options.program.rpartition(":")
@@ -28,6 +30,8 @@ def run(options: argparse.Namespace) -> None:
 
         module = _import_file(Path(script)) if is_file else _import_module(script)
         program = _program(_attribute(module, name, script), f"{script}:{name}")
+    for line in description(program.metadata):
+        print(line, flush=True)
     output = options.output or Path("artifacts", Path(script).stem if is_file else script.rpartition(".")[2])
     targets = options.target or ["cpu"]
     tuning: dict[str, Any] = {"tune": True} if options.tune else {}

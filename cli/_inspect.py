@@ -19,6 +19,11 @@ def run(options: argparse.Namespace) -> None:
     print(json.dumps(facts, indent=2) if options.json else _text(facts))
 
 
+def description(metadata: Mapping[str, Any]) -> list[str]:
+    """A PINN's equations and conditions as they were understood, which SymPy can make differ from what was meant."""
+    return [*metadata.get("problem", ()), *metadata.get("notes", ())]
+
+
 def _facts(folder: Path) -> dict[str, Any]:
     manifest = read_manifest(folder)
     check_files(folder, manifest)
@@ -69,6 +74,8 @@ def _text(facts: Mapping[str, Any]) -> str:
         }
     sections["made with"] = facts["versions"]
     lines = [f"{facts['name']} (format {facts['format']})"]
+    if described := description(facts["metadata"]):
+        lines += ["", "problem", *(f"  {line}" for line in described)]
     for title, rows in sections.items():
         width = max(map(len, rows), default=0)
         lines += ["", title, *(f"  {name:{width}}  {value}" for name, value in rows.items())]

@@ -34,7 +34,8 @@ def run(options: argparse.Namespace) -> None:
     if suffix == ".npy" and len(names) > 1:
         raise PinnionError(f"A .npy file holds one array, but the model gives {', '.join(names)}. Use .npz or .csv.")
     result = net(**read_inputs(options.input, net.manifest, "predict", options.columns))
-    results = result if isinstance(result, dict) else {names[0]: result}
+    fields = net.manifest.metadata.get("fields", ())  # a PINN's one output is named after its field
+    results = result if isinstance(result, dict) else {fields[0] if len(fields) == 1 else names[0]: result}
     for name, values in results.items():
         if not np.isfinite(values).all():
             print(f"pinnion: warning: '{name}' has values that are not finite.", file=sys.stderr)
@@ -43,7 +44,7 @@ def run(options: argparse.Namespace) -> None:
     elif suffix in _SEPARATORS:
         write_atomically(output, _text(results, _SEPARATORS[suffix]).encode())
     else:
-        write_atomically(output, _npy(results[names[0]]) if suffix == ".npy" else _npz(results))
+        write_atomically(output, _npy(*results.values()) if suffix == ".npy" else _npz(results))
 
 
 def _npy(array: np.ndarray) -> bytes:

@@ -13,9 +13,9 @@ from pinnion import runtime
 
 
 def relative_error(path):
-    x, y = np.random.default_rng(0).random((2, 10_000))
-    exact = np.sin(np.pi * x) * np.sin(np.pi * y)
-    return np.linalg.norm(runtime.load(path)(x, y) - exact) / np.linalg.norm(exact)
+    points = np.random.default_rng(0).random((10_000, 2))
+    exact = np.sin(np.pi * points).prod(axis=1)
+    return np.linalg.norm(runtime.load(path)(points) - exact) / np.linalg.norm(exact)
 
 
 if __name__ == "__main__":

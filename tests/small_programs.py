@@ -54,4 +54,4 @@ def decay_by_adam():
 def decay_by_gauss_newton():
     from pinnion import train
 
-    return decay(train.GaussNewton(), train.Random(300))
+    return decay(train.GaussNewton(), train.Random(900))
