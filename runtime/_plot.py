@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from ._errors import PinnionError
 
 if TYPE_CHECKING:
     from ._model import Model
+
+AtPoints = Callable[[np.ndarray], Any]
 
 _LINE_POINTS, _SIDE_POINTS = 1000, 200
 _MOST_IN_LEGEND = 10
@@ -23,17 +26,18 @@ def plot(model: Model, path: str | os.PathLike[str] | None = None) -> Any:
     """The Matplotlib figure, saved to `path` if there is one. A trained model that is no PINN has only a history."""
     if "step" not in model.manifest.entries:
         raise PinnionError(f"'{model.manifest.name}' does not train, so it has no solution or history to draw.")
-    return draw(model, model.history, path)
+    residual = functools.partial(model.call, "residual") if "residual" in model.manifest.entries else None
+    return draw(model, model, residual, path)
 
 
-def draw(model: Model, history: Mapping[str, np.ndarray], path: str | os.PathLike[str] | None) -> Any:
+def draw(model: Model, fields: AtPoints, residual: AtPoints | None, path: str | os.PathLike[str] | None) -> Any:
     try:
         from matplotlib.figure import Figure
     except ImportError:
         raise PinnionError("Plotting needs Matplotlib: pip install matplotlib.") from None
 
     domain = _Domain(model) if "domain" in model.manifest.metadata else None
-    panels = domain.panels() if domain else []
+    panels = domain.panels(fields, residual) if domain else []
     columns = min(len(panels) + 1, 3 if len(panels) != 3 else 2)
     rows = math.ceil((len(panels) + 1) / columns)
     if path is None:
@@ -42,7 +46,7 @@ def draw(model: Model, history: Mapping[str, np.ndarray], path: str | os.PathLik
     for at, (title, curves) in enumerate(panels, 1):
         assert domain is not None
         domain.show(figure.add_subplot(rows, columns, at), title, curves)
-    _show_history(figure.add_subplot(rows, columns, len(panels) + 1), history)
+    _show_history(figure.add_subplot(rows, columns, len(panels) + 1), model.history)
     if path is not None:
         try:
             figure.savefig(path, dpi=110)
@@ -68,9 +72,9 @@ class _Domain:
         if held := [f"{name} = {value:g}" for name, value in zip(self._names[2:], axes[2:], strict=True)]:
             self._where = f" at {', '.join(held)}"
 
-    def panels(self) -> list[tuple[str, dict[str, np.ndarray]]]:
+    def panels(self, evaluate: AtPoints, residual: AtPoints | None) -> list[tuple[str, dict[str, np.ndarray]]]:
         """Each panel's title, and its values by label."""
-        found = self._model(self._x)
+        found = evaluate(self._x)
         fields = found if isinstance(found, dict) else {self._model.manifest.metadata["fields"][0]: found}
         panels = []
         for name, values in fields.items():
@@ -83,8 +87,8 @@ class _Domain:
                 {f"|{name}|": np.abs} if len(self._box) > 1 else {}
             )
             panels += [(title, {label: part(c) for label, c in curves.items()}) for title, part in parts.items()]
-        if "residual" in self._model.manifest.entries:
-            panels.append((_RESIDUAL, {"": self._model.call("residual", self._x)}))
+        if residual is not None:
+            panels.append((_RESIDUAL, {"": residual(self._x)}))
         return panels
 
     def show(self, axes: Any, title: str, curves: Mapping[str, np.ndarray]) -> None:

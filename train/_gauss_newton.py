@@ -14,11 +14,11 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
+from jax.scipy.linalg import cho_solve
 
 from pinnion.export._program import LOSSES, Arrays, Call, Stage
 from pinnion.runtime import PinnionError
-from pinnion.train._methods import Method, Plan
+from pinnion.train._methods import SUMS, Method, Plan
 from pinnion.train._objective import Group, Objective, Tile
 from pinnion.train._regions import count
 
@@ -84,40 +84,35 @@ class _Step:
 
         def of_tile(group: Group, tile: Tile) -> dict[str, jax.Array]:
             found, weighted, jacobian = self._rows(call, group, tile)
-            losses = objective.losses(state, group, tile, found)
-            return {"sums": losses, "slope": weighted @ jacobian, "normal": jacobian.T @ jacobian}
+            losses = group.losses(state, tile, found)
+            return {SUMS: losses, "slope": weighted @ jacobian, "normal": jacobian.T @ jacobian}
 
         return objective.total(call, of_tile), {}
 
     def _rows(self, call: Call, group: Group, tile: Tile) -> tuple[jax.Array, jax.Array, jax.Array]:
         """A tile's residuals; and the same weighted and flat, with their Jacobian."""
-        root = jnp.sqrt(self.objective.weighting(call.state, group, tile))
-        found, jacobian = group.linearise(call.state, self.objective.ansatz.variables(call.state), tile, root)
-        return found, (root * found).T.ravel(), jacobian.reshape(found.size, -1)
+        found, jacobian = group.linearise(call.state, self.objective.ansatz.variables(call.state), tile)
+        return found, _weighted(tile, found), jacobian.reshape(found.size, -1)
 
     def _factor(self, call: Call) -> tuple[Arrays, Arrays]:
         normal, slope = call.values["normal"], call.values["slope"]
-        shift, inverse = self._invert(call, normal)
-        start = {"step": jnp.zeros_like(slope), "pull": slope, "attempt": call.values["sums"]}
+        shift, factor = self._factorise(call, normal)
+        start = {"step": jnp.zeros_like(slope), "pull": slope, "attempt": call.values[SUMS]}
         records = {
             "steps": jnp.zeros((self.attempts, len(slope)), slope.dtype),
             "found": jnp.zeros(self.attempts, slope.dtype),
         }
-        return {"shift": shift, "inverse": inverse} | start | records, {}
+        return {"shift": shift, "factor": factor} | start | records, {}
 
-    def _invert(self, call: Call, gram: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The damping, and the inverse of the Cholesky factor, which makes each later solve two products."""
+    def _factorise(self, call: Call, gram: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The damping, and the Cholesky factor of the damped matrix."""
         identity = jnp.eye(len(gram), dtype=gram.dtype)
         shift = call.state[self.damping] * jnp.sum(gram * identity) / self.objective.ansatz.size
-        factor = jax.lax.linalg.cholesky(gram + shift * identity, symmetrize_input=False)
-        return shift, solve_triangular(factor, identity, lower=True)
+        return shift, jax.lax.linalg.cholesky(gram + shift * identity, symmetrize_input=False)
 
     def _correct(self, call: Call) -> tuple[Arrays, Arrays]:
         values = call.values
-        step = (
-            values["step"]
-            - (values["inverse"] @ (values["pull"] + values["shift"] * values["step"])) @ values["inverse"]
-        )
+        step = values["step"] - cho_solve((values["factor"], True), values["pull"] + values["shift"] * values["step"])
         return {
             "step": step,
             "steps": _append(values["steps"], step),
@@ -132,7 +127,7 @@ class _Step:
         def of_tile(group: Group, tile: Tile) -> tuple[jax.Array, Arrays]:
             found = group.residuals(state, moved, tile)
             _, pull = jax.vjp(lambda variables: group.residuals(state, variables, tile), variables)
-            return objective.losses(state, group, tile, found), pull(objective.weighting(state, group, tile) * found)[0]
+            return group.losses(state, tile, found), pull(tile.weight * found)[0]
 
         losses, pulled = objective.total(call, of_tile)
         return {"attempt": losses, "pull": ansatz.flatten(jax.tree.map(jnp.conj, pulled))}, {}
@@ -140,32 +135,29 @@ class _Step:
     def _accept(self, call: Call) -> tuple[Arrays, Arrays]:
         values = call.values
         found = _append(values["found"], values["attempt"][0])
-        return self._choose(call, values["sums"], values["slope"], values["shift"], values["steps"], found)
+        return self._choose(call, values[SUMS], values["slope"], values["shift"], values["steps"], found)
 
     def over_residuals(self, call: Call) -> tuple[Arrays, Arrays]:
         """The same step through JJ', for fewer residuals than weights. It needs all of J, so one worker does it."""
         objective, state = self.objective, call.state
         whole = [(group, group.tiles(state, sum(group.sizes))[1](np.int32(0))) for group in objective.groups]
         found, weighted, jacobians = zip(*(self._rows(call, *pair) for pair in whole), strict=True)
-        losses = sum(objective.losses(state, *pair, own) for pair, own in zip(whole, found, strict=True))
+        losses = sum(group.losses(state, tile, own) for (group, tile), own in zip(whole, found, strict=True))
         residuals, jacobian = jnp.concatenate(weighted), jnp.concatenate(jacobians)
-        roots = [jnp.sqrt(objective.weighting(state, *pair)) for pair in whole]
-        shift, inverse = self._invert(call, jacobian @ jacobian.T)
+        shift, factor = self._factorise(call, jacobian @ jacobian.T)
 
         def attempt(target: jax.Array, _: None) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-            step = -((inverse @ target) @ inverse) @ jacobian
+            step = -cho_solve((factor, True), target) @ jacobian
             moved = self._moved(call, step)
-            now = [
-                (root * g.residuals(state, moved, tile)).T.ravel() for root, (g, tile) in zip(roots, whole, strict=True)
-            ]
-            return jnp.concatenate(now) - jacobian @ step, (step, sum(jnp.sum(part**2) for part in now))
+            now = jnp.concatenate([_weighted(tile, group.residuals(state, moved, tile)) for group, tile in whole])
+            return now - jacobian @ step, (step, jnp.sum(now**2))
 
         steps, tried = jax.lax.scan(attempt, residuals, length=self.attempts)[1]
         return self._choose(call, losses, residuals @ jacobian, shift, steps, tried)
 
     def _moved(self, call: Call, step: jax.Array) -> dict[str, jax.Array]:
         ansatz = self.objective.ansatz
-        return jax.tree.map(jnp.add, ansatz.variables(call.state), ansatz.unflatten(step))
+        return ansatz.unflatten(ansatz.flatten(ansatz.variables(call.state)) + step)
 
     def _choose(
         self, call: Call, losses: jax.Array, slope: jax.Array, shift: jax.Array, steps: jax.Array, found: jax.Array
@@ -182,6 +174,10 @@ class _Step:
         damping = call.state[self.damping] * jnp.where(least < losses[0], factor, 4)
         damping = jnp.clip(damping, 4 * jnp.finfo(slope.dtype).eps, 1e6)
         return {LOSSES: losses}, self.objective.ansatz.stored(self._moved(call, step)) | {self.damping: damping}
+
+
+def _weighted(tile: Tile, residuals: jax.Array) -> jax.Array:
+    return (jnp.sqrt(tile.weight) * residuals).T.ravel()
 
 
 def _append(records: jax.Array, newest: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pinnion.export._program import LOSSES, Arrays, Call, Stage
-from pinnion.train._methods import Method, Plan
+from pinnion.train._methods import SUMS, Method, Plan
 from pinnion.train._objective import Objective
 from pinnion.train._regions import count
 
@@ -42,7 +42,7 @@ class LBFGS(Method):
 
         def gradient(call: Call) -> tuple[Arrays, Arrays]:
             losses, slopes = objective.value_and_gradient(call, ansatz.variables(call.state))
-            return {"sums": losses, "slope": ansatz.flatten(slopes)}, {}
+            return {SUMS: losses, "slope": ansatz.flatten(slopes)}, {}
 
         def propose(call: Call) -> tuple[Arrays, Arrays]:
             own, slope = {name: call.state[prefix + name] for name in first}, call.values["slope"]
@@ -57,7 +57,7 @@ class LBFGS(Method):
             return {"attempt": objective.value(call, ansatz.unflatten(flat))}, {}
 
         def accept(call: Call) -> tuple[Arrays, Arrays]:
-            step, losses = call.values["step"], call.values["sums"]
+            step, losses = call.values["step"], call.values[SUMS]
             expected, found = jnp.sum(step * call.values["slope"]), call.values["attempt"][0] - losses[0]
             good = found <= 1e-4 * expected
             # The least of the parabola through what is known. It lengthens steps too, until they find curvature.

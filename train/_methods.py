@@ -15,12 +15,16 @@ from pinnion.export._program import LOSSES, Arrays, Call, Stage
 from pinnion.export._trees import NamedTree
 from pinnion.train._objective import Objective
 
+SUMS = "sums"  # value: the loss, and then each term's
 RATE = "optimizer/rate"  # state: a factor on the updates of Optax optimisers
 
 
 @dataclass(frozen=True)
 class Plan:
-    """One step of an optimiser. Its last stage gives `LOSSES`, for the weights that the step began with."""
+    """One step of an optimiser. Its last stage gives `LOSSES`, for the weights that the step began with.
+
+    If its first stage is split, that one gives the same numbers as `SUMS`.
+    """
 
     state: dict[str, np.ndarray]
     stages: Sequence[Stage]
@@ -55,10 +59,10 @@ class Optax(Method):
 
         def gradient(call: Call) -> tuple[Arrays, Arrays]:
             losses, slopes = objective.value_and_gradient(call, ansatz.variables(call.state))
-            return {"sums": losses} | {f"gradient/{name}": slope for name, slope in slopes.items()}, {}
+            return {SUMS: losses} | {f"gradient/{name}": slope for name, slope in slopes.items()}, {}
 
         def update(call: Call) -> tuple[Arrays, Arrays]:
-            variables, losses = ansatz.variables(call.state), call.values["sums"]
+            variables, losses = ansatz.variables(call.state), call.values[SUMS]
             slopes = {name: call.values[f"gradient/{name}"] for name in variables}
             changes, moved = optax.with_extra_args_support(self.transformation).update(
                 slopes,

@@ -8,7 +8,6 @@ of conditions.
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -35,7 +34,8 @@ class Tile(NamedTuple):
     """Some rows of a group."""
 
     x: jax.Array
-    member: jax.Array  # which of the group's regions each row is of; padding is of none
+    belongs: jax.Array  # (rows, regions): which of the group's regions each row is of; padding is of none
+    weight: jax.Array  # (rows, width): what each squared residual counts for in the loss
     data: Sequence[Mapping[str, jax.Array]]  # for each region
 
 
@@ -57,17 +57,16 @@ class Group:
 
             def at_point(row: Tile) -> jax.Array:
                 found = first.residual(lambda x: ansatz.outputs(weights, x[None])[0], row.x, constants, row.data[0])
-                return jnp.where(row.member == 0, self._scaled(first, found), 0)
+                return jnp.where(row.belongs[0], self._scaled(first, found), 0)
 
             return jax.vmap(at_point)(tile)
         places = self._places(tile)
         jets = ansatz.network.jets(weights, places, self._operators)
         return jax.vmap(self._at_point, (None, 0, 0))(constants, self._by_site(places, jets), tile)
 
-    def linearise(
-        self, state: State, variables: Variables, tile: Tile, factor: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        """`residuals`, and the Jacobian of `factor` times them, (width, rows, flat variables)."""
+    def linearise(self, state: State, variables: Variables, tile: Tile) -> tuple[jax.Array, jax.Array]:
+        """`residuals`, and the Jacobian of those times the roots of their weights, (width, rows, flat variables)."""
+        factor = jnp.sqrt(tile.weight)
         ansatz, rows = self.ansatz, len(tile.x)
         if not (isinstance(self.regions[0], JetRegion) and isinstance(ansatz.network, Perceptron)):
 
@@ -101,20 +100,29 @@ class Group:
         units = np.eye(self.width, dtype=ansatz.dtype)
         return found, component(1)[None] if self.width == 1 else jax.vmap(component)(units)
 
-    def per_residual(self, member: jax.Array, of_term: Callable[[str, int], Any], dtype: Any) -> jax.Array:
-        """`of_term(name, points)` for the term of each residual, (rows, width); 0 for padding."""
-        found = jnp.zeros((len(member), self.width), dtype)
-        for at, (region, size) in enumerate(zip(self.regions, self.sizes, strict=True)):
-            owners = np.repeat(list(region.terms), list(region.terms.values()))
-            for name in region.terms:
-                found = jnp.where((member == at)[:, None] & (owners == name), of_term(name, size), found)
-        return found
+    def losses(self, state: State, tile: Tile, residuals: jax.Array) -> jax.Array:
+        """A tile's part of the loss, and then of each term's mean square."""
+        squares = jnp.where(tile.belongs[:, :, None], residuals[:, None] ** 2, 0).sum(0)
+        shares = jnp.concatenate([self._weights(state)[None], self._shares])
+        return jnp.where(shares != 0, shares * squares, 0).sum((1, 2))
+
+    @property
+    def _shares(self) -> np.ndarray:
+        """What each squared residual counts for in each term's mean, (terms, regions, width)."""
+        owners = np.array([np.repeat(list(region.terms), list(region.terms.values())) for region in self.regions])
+        shares = [(owners == term) / np.array(self.sizes)[:, None] for term in self.ansatz.system.terms]
+        return np.array(shares, self.ansatz.dtype)
+
+    def _weights(self, state: State) -> jax.Array:
+        """The same for the loss, (regions, width)."""
+        weights = jnp.stack([state[WEIGHTS + term] for term in self.ansatz.system.terms])
+        return jnp.sum(weights[:, None, None] * self._shares, 0)
 
     def tiles(self, state: State, rows: int) -> tuple[int, Callable[[Any], Tile]]:
         """How many tiles of `rows` there are, and a function that gives one."""
         total = sum(self.sizes)
         tiles = -(-total // rows)
-        starts = [0, *itertools.accumulate(self.sizes)]
+        starts, weights = np.cumsum([0, *self.sizes], dtype=np.int32), self._weights(state)
         chosen = [self._chosen(state, region, size) for region, size in zip(self.regions, self.sizes, strict=True)]
 
         def pooled(array: jax.Array, before: int) -> jax.Array:
@@ -124,15 +132,15 @@ class Group:
             return pool.reshape(tiles, rows, *array.shape[1:])
 
         x = pooled(jnp.concatenate([x for x, _ in chosen]), 0)
-        data = [{k: pooled(v, start) for k, v in own.items()} for (_, own), start in zip(chosen, starts, strict=False)]
+        data = [{k: pooled(v, int(start)) for k, v in own.items()} for (_, own), start in zip(chosen, starts, strict=False)]
 
         def tile(index: Any) -> Tile:
             row = index * rows + jnp.arange(rows, dtype=jnp.int32)
-            member = sum((row >= start).astype(jnp.int32) for start in starts[1:])
+            belongs = (row[:, None] >= starts[:-1]) & (row[:, None] < starts[1:])
             pick = functools.partial(
                 jax.lax.dynamic_index_in_dim, index=index, keepdims=False, allow_negative_indices=False
             )
-            return Tile(pick(x), jnp.asarray(member), jax.tree.map(pick, data))
+            return Tile(pick(x), belongs, jnp.where(belongs[:, :, None], weights, 0).sum(1), jax.tree.map(pick, data))
 
         return tiles, tile
 
@@ -142,7 +150,7 @@ class Group:
         if size == len(whole[0]):
             return whole
         stream = self.ansatz.system._regions.index(region)
-        rows = (_points.bits(state[KEY], [state[STEP], stream, 1], (size,)) % len(whole[0])).astype(jnp.int32)
+        rows = jax.lax.rem(_points.bits(state[KEY], [state[STEP], stream, 1], (size,)), np.uint32(len(whole[0]))).astype(jnp.int32)
         return jax.tree.map(lambda array: array.at[rows].get(mode="promise_in_bounds"), whole)
 
     @property
@@ -160,7 +168,7 @@ class Group:
             place = tile.x
             for at, move in enumerate(movers):
                 if (moved := move(jnp, tile.x)) is not tile.x:
-                    place = jnp.where((tile.member == at)[:, None], moved, place)
+                    place = jnp.where(tile.belongs[:, at, None], moved, place)
             places.append(place)
         return jnp.concatenate(places)
 
@@ -174,7 +182,7 @@ class Group:
     def _at_point(self, constants: Constants, jets: Sequence[ByOperator], row: Tile) -> jax.Array:
         found = jnp.zeros(self.width, self.ansatz.dtype)
         for at, region in enumerate(self._jet_regions):
-            mine = row.member == at
+            mine = row.belongs[at]
             # Another region's residual may be NaN here. Selecting its inputs too keeps that out of the gradient.
             own_jets, own_constants = jax.tree.map(
                 lambda leaf, mine=mine: jnp.where(mine, leaf, jax.lax.stop_gradient(leaf)), (jets, constants)
@@ -213,10 +221,10 @@ class Objective:
     def total(self, call: Call, of_tile: Callable[[Group, Tile], Sum], *, shared: bool = True) -> Sum:
         """The sum of `of_tile` over this worker's tiles, or over all of them if the work is not `shared`."""
         total: Any = None
-        before = 0
+        before = np.int32(0)
         for group in self.groups:
             tiles, tile = group.tiles(call.state, self.rows(group, call.family))
-            first, stride = ((call.work[0] + before) % call.work[1], call.work[1]) if shared else (0, 1)
+            first, stride = (jax.lax.rem(call.work[0] + before, call.work[1]), call.work[1]) if shared else (0, 1)
             before += tiles
             # Traced once, though it is needed first for its shapes and then in the loop.
             one = jax.jit(lambda tile, group=group: of_tile(group, tile), inline=True)
@@ -239,23 +247,11 @@ class Objective:
             )
         return total
 
-    def weighting(self, state: State, group: Group, tile: Tile) -> jax.Array:
-        """What each squared residual counts for in the loss."""
-        return group.per_residual(tile.member, lambda name, size: state[WEIGHTS + name] / size, self.ansatz.dtype)
-
-    def losses(self, state: State, group: Group, tile: Tile, residuals: jax.Array) -> jax.Array:
-        """A tile's part of the loss, and then of each term's mean square."""
-        owner = group.per_residual(tile.member, lambda name, _: np.int32(1 + self.terms.index(name)), jnp.int32)
-        share = group.per_residual(tile.member, lambda _, size: 1 / size, self.ansatz.dtype)
-        slot = jnp.arange(1 + len(self.terms), dtype=jnp.int32)[:, None, None]
-        counted = jnp.where(slot == 0, self.weighting(state, group, tile), share) * residuals**2
-        return jnp.where((slot == 0) | (slot == owner), counted, 0).sum((1, 2))
-
     def value(self, call: Call, variables: Variables, *, shared: bool = True) -> jax.Array:
         """The `losses`."""
 
         def of_tile(group: Group, tile: Tile) -> jax.Array:
-            return self.losses(call.state, group, tile, group.residuals(call.state, variables, tile))
+            return group.losses(call.state, tile, group.residuals(call.state, variables, tile))
 
         return self.total(call, of_tile, shared=shared)
 
@@ -266,8 +262,8 @@ class Objective:
 
         def of_tile(group: Group, tile: Tile) -> tuple[jax.Array, Variables]:
             residuals, pull = jax.vjp(lambda variables: group.residuals(call.state, variables, tile), variables)
-            (gradient,) = pull(2 * self.weighting(call.state, group, tile) * residuals)
-            return self.losses(call.state, group, tile, residuals), jax.tree.map(jnp.conj, gradient)
+            (gradient,) = pull(2 * tile.weight * residuals)
+            return group.losses(call.state, tile, residuals), jax.tree.map(jnp.conj, gradient)
 
         return self.total(call, of_tile, shared=shared)
 
@@ -281,5 +277,6 @@ class Objective:
             {k: jnp.broadcast_to(v := state[f"{DATA}{r.name}/{k}"][0], (len(x), *v.shape)) for k in r.data}
             for r in group.regions
         ]
-        tile = Tile(x, jnp.full(len(x), list(group.regions).index(region), jnp.int32), data)
+        belongs = jnp.broadcast_to(np.array([r is region for r in group.regions]), (len(x), len(group.regions)))
+        tile = Tile(x, belongs, jnp.ones((len(x), group.width), x.dtype), data)
         return jnp.sum(group.residuals(state, self.ansatz.variables(state), tile) ** 2, 1)

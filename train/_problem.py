@@ -150,7 +150,7 @@ class Problem(System):
         **where: Any,
     ) -> JetRegion:
         what = " or ".join(parts)
-        compiled = translator.compile([part for term in parts.values() for part in term], what)
+        compiled = translator.compile([part for term in parts.values() for part in term], what, where.get("box"))
         terms = {term: len(components) for term, components in parts.items()}
         region = JetRegion(name=name, role=role, terms=terms, **({"data": {}} | where), **compiled)
         corners = region.points if region.box is None else region.box.T

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -21,11 +21,13 @@ from pinnion.train import _upkeep
 from pinnion.train._ansatz import Ansatz
 from pinnion.train._gauss_newton import GaussNewton
 from pinnion.train._jets import Index
-from pinnion.train._methods import Method, Optax
+from pinnion.train._methods import SUMS, Method, Optax
 from pinnion.train._networks import MLP, differentiate
 from pinnion.train._objective import DATA, KEY, POINTS, WEIGHTS, Objective
 from pinnion.train._points import Adaptive, Random, Sampler, Sobol
 from pinnion.train._regions import INTERIOR, Region, System, check_points, count, numbers
+
+RowFunction = Callable[[Arrays, jax.Array], Any]  # of the state, and of points (n, coordinates)
 
 
 def program(
@@ -40,6 +42,7 @@ def program(
     balance: int | None = None,
     batch: int | None = None,
     scaling: bool = True,
+    derivatives: bool = False,
 ) -> Program:
     """The program that trains a network on `problem`, and evaluates it. `export.build` compiles it.
 
@@ -52,11 +55,12 @@ def program(
         balance: every so many steps, move the weights towards giving each term's gradient the same norm.
         batch: use only so many of each term's points in a step, chosen at random.
         scaling: whether to make coordinates, fields and residuals dimensionless.
+        derivatives: whether to add the entry points `jvp`, `vjp` and `jacobian`, along the coordinates.
     """
     options = {"weights": weights, "balance": balance, "batch": batch, "scaling": scaling}
     return Setup(
         problem, network=network, optimizer=optimizer, points=points, dtype=dtype, seed=seed, **options
-    ).whole()
+    ).whole(derivatives)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,6 +149,9 @@ class Setup:
                 if phase.until is None or phase.first + s.first < phase.until
             ]
             stages += own
+            # A stage that already gives the losses saves compiling another.
+            first = own[-len(plan.stages)]
+            self._sums = Stage(first.name, first.fn, "split") if first.kind == "split" and batch is None else None
             loops += [[stage.name for stage in own if stage.every == 1]] if plan.loops else []
         return Entry({}, stages, "report", reports=("loss", *self.problem.terms), loops=loops)
 
@@ -161,38 +168,36 @@ class Setup:
     def _interior(self) -> Region | None:
         return next((region for region in self.problem._regions if region.name == INTERIOR), None)
 
-    @property
-    def _rows(self) -> dict[str, Array]:
-        return {"x": Array((len(self.problem.coordinates),), self.ansatz.dtype.name, rows=True)}
-
     def training(self) -> dict[str, Entry]:
         """ "step"; and "losses", which is the loss and each term's, over all the points, with no step taken."""
         objective = self._objective(self.phases[-1].method)
 
         def losses(call: Call) -> tuple[Arrays, Arrays]:
-            return {"y": objective.value(call, self.ansatz.variables(call.state), shared=False)}, {}
+            return {SUMS: objective.value(call, self.ansatz.variables(call.state))}, {}
 
-        return {"step": self._step, "losses": Entry({}, [Stage("losses", losses)])}
+        stage = self._sums or Stage("losses", losses, "split")
+        return {"step": self._step, "losses": Entry({}, [stage], outputs=[SUMS])}
 
-    def prediction(self, index: Index = (), derivatives: bool = False) -> dict[str, Entry]:
-        """ "predict": the fields at rows `x`, or one derivative of them."""
+    def fields(self, index: Index = ()) -> RowFunction:
+        """The fields, or one derivative of them."""
 
-        def predict(state: Arrays, x: jax.Array) -> Any:
+        def fn(state: Arrays, x: jax.Array) -> Any:
             outputs = functools.partial(self.ansatz.outputs, self.ansatz.weights(state))
             return self.problem._present(differentiate(outputs, index)(x))
 
-        return row_entries(predict, self._rows, derivatives, self.state)
+        return fn
 
-    def residual(self) -> dict[str, Entry]:
-        """ "residual": the size of the equations' dimensionless residual at rows `x`, if they hold throughout the box."""
+    def residual(self) -> RowFunction | None:
+        """The size of the equations' dimensionless residual, if they hold throughout the box."""
         objective, interior = self._objective(Optax(None)), self._interior
-        if interior is None:
-            return {}
+        return None if interior is None else lambda state, x: jnp.sqrt(objective.squares(state, interior, x))
 
-        def residual(call: Call) -> tuple[Arrays, Arrays]:
-            return {"y": jnp.sqrt(objective.squares(call.state, interior, call.inputs["x"]))}, {}
-
-        return {"residual": Entry(self._rows, [Stage("residual", residual, "map")])}
+    def entry(self, name: str, fn: RowFunction, rows: int | None = None) -> dict[str, Entry]:
+        """An entry point for any number of points, or for exactly `rows`, which compiles sooner."""
+        shape, dtype = (len(self.problem.coordinates),), self.ansatz.dtype.name
+        x = Array(shape, dtype, rows=True) if rows is None else Array((rows, *shape), dtype)
+        entry = row_entries(fn, {"x": x}, False, self.state)["predict"]
+        return {name: dataclasses.replace(entry, stages=[dataclasses.replace(entry.stages[0], name=name)])}
 
     def program(self, entries: Mapping[str, Entry], state: Mapping[str, np.ndarray] | None = None) -> Program:
         problem, scales = self.problem, self.ansatz.scales
@@ -210,8 +215,11 @@ class Setup:
         identity = hashlib.sha256(" ".join([str(problem), *sizes]).encode()).hexdigest()
         return Program(dict(self.state if state is None else state), entries, identity, metadata)
 
-    def whole(self, state: Mapping[str, np.ndarray] | None = None) -> Program:
-        return self.program(self.prediction(derivatives=True) | self.training() | self.residual(), state)
+    def whole(self, derivatives: bool, state: Mapping[str, np.ndarray] | None = None) -> Program:
+        x = Array((len(self.problem.coordinates),), self.ansatz.dtype.name, rows=True)
+        entries = row_entries(self.fields(), {"x": x}, derivatives, self.state) | self.training()
+        residual = self.residual()
+        return self.program(entries | (self.entry("residual", residual) if residual else {}), state)
 
 
 def _phases(optimizer: Any) -> list[Phase]:

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import os
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+import jax
 import numpy as np
 
 from pinnion import export, runtime
 from pinnion.export._build import build_for_device
-from pinnion.export._program import Entry, Program
+from pinnion.export._program import Program
 from pinnion.runtime import Model, PinnionError, _plot
 from pinnion.runtime._workers import allowed_cores
 from pinnion.train._ansatz import UNKNOWNS
-from pinnion.train._program import Setup
+from pinnion.train._program import RowFunction, Setup
 
 Reason = Literal["converged", "stalled", "seconds", "steps", "callback"]
+
+FIELDS = "fields"  # the entry point of a solution's model that evaluates it
 
 _MESSAGES = {
     "converged": "The loss fell as far as is useful.",
@@ -34,6 +39,7 @@ class Workshop:
 
     def __init__(self, device: str, threads: int | None) -> None:
         self._device, self._threads = device, allowed_cores() if threads is None else threads
+        self.rows = 1024 if str(device).startswith("cpu") else 16384  # in one call of an evaluator
         self._folder = tempfile.TemporaryDirectory(prefix="pinnion-")
 
     def load(self, program: Program) -> Model:
@@ -53,7 +59,7 @@ class Solution:
         losses: the loss, and each term's mean squared dimensionless residual, at the training points.
         held_out: the same for each term whose points were not given, at points that training never saw.
         compile_seconds, seconds: the time spent before the first step, and in training.
-        model: the loaded training program, which can go on training.
+        model: the loaded training program. It can go on training, and the solution follows it.
     """
 
     def __init__(
@@ -71,7 +77,7 @@ class Solution:
         self._setup, self._workshop, self.model = setup, workshop, model
         self.reason, self.message, self.losses, self.held_out = reason, _MESSAGES[reason], losses, held_out
         self.compile_seconds, self.seconds = compile_seconds, seconds
-        self._evaluators: dict[Any, Model] = {}
+        self._evaluators: dict[Any, Model] = {(0,) * len(setup.problem.coordinates): model}
 
     @property
     def steps(self) -> int:
@@ -102,38 +108,31 @@ class Solution:
                 orders[last], last = orders[last] + int(given) - 1, None
             else:
                 raise PinnionError(f"Cannot differentiate along {given!r}. The coordinates are {', '.join(names)}.")
-        index = tuple(orders)
-        return lambda *given, **named: self._evaluate(index, lambda: self._setup.prediction(index), given, named)
+        return functools.partial(self._at, tuple(orders), self._setup.fields(tuple(orders)))
 
     def residual(self, /, *coordinates: Any, **named: Any) -> np.ndarray:
         """The size of the equations' dimensionless residual."""
-        if not self._setup.residual():
-            raise PinnionError("These equations are train.Residual functions, which hold only at their own points.")
-        return self._evaluate("residual", self._setup.residual, coordinates, named)
+        if (residual := self._setup.residual()) is None:
+            raise PinnionError("This problem has no equation that holds throughout its domain, only at given points.")
+        return self._at("residual", residual, *coordinates, **named)
 
     def build(
-        self, path: str | os.PathLike[str], *, targets: Sequence[str] = ("cpu",), overwrite: bool = False
+        self,
+        path: str | os.PathLike[str],
+        *,
+        targets: Sequence[str] = ("cpu",),
+        derivatives: bool = False,
+        overwrite: bool = False,
     ) -> Path:
-        """Compile an artifact that holds the trained state. It evaluates, and can go on training."""
-        return export.build(self._setup.whole(self.model.state), path, targets=targets, overwrite=overwrite)
+        """Compile `train.program`'s artifact, with the trained state. It evaluates, and can go on training."""
+        return export.build(self._setup.whole(derivatives, self.model.state), path, targets=targets, overwrite=overwrite)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """Draw the solution, the residual and the history. Gives the Matplotlib figure, and saves it to `path`."""
-        model = self._evaluator("plot", lambda: self._setup.prediction() | self._setup.residual())
-        return _plot.draw(model, self.history, path)
+        residual = (lambda x: self.residual(*x.T)) if self._setup.residual() else None
+        return _plot.draw(self.model, lambda x: self(*x.T), residual, path)
 
-    def _evaluator(self, key: Any, entries: Callable[[], dict[str, Entry]]) -> Model:
-        """Each is compiled when it is first wanted, so that none delays training."""
-        state = {name: array for name, array in self.model.state.items() if name in self._setup.state}
-        state = {name: array for name, array in state.items() if not name.startswith("optimizer/")}
-        if key not in self._evaluators:
-            self._evaluators[key] = self._workshop.load(self._setup.program(entries(), state))
-        self._evaluators[key].set_state(state)
-        return self._evaluators[key]
-
-    def _evaluate(
-        self, key: Any, entries: Callable[[], dict[str, Entry]], given: Sequence[Any], named: dict[str, Any]
-    ) -> Any:
+    def _at(self, key: Any, fn: RowFunction, /, *given: Any, **named: Any) -> Any:
         names = self._setup.problem.coordinates
         if len(given) > len(names) or set(named) != set(names[len(given) :]):
             raise PinnionError(f"The solution takes one array for each coordinate: ({', '.join(names)}).")
@@ -142,13 +141,23 @@ class Solution:
             shapes = ", ".join(f"{name} is {column.shape}" for name, column in zip(names, columns, strict=True))
             raise PinnionError(f"The coordinates must have the same shape, or be single numbers, but {shapes}.")
         x = np.stack(np.broadcast_arrays(*columns), -1)
-        model = self._evaluator(key, entries)
-        found = model.call(next(iter(model.manifest.entries)), x.reshape(-1, len(names)))
+        count, rows, model = math.prod(x.shape[:-1]), self._workshop.rows, self._evaluator(key, fn)
+        tiles = np.resize(x, (max(math.ceil(count / rows), 1), rows, len(names)))
+        return jax.tree.map(
+            lambda *parts: np.concatenate(parts)[:count].reshape(x.shape[:-1] + parts[0].shape[1:]),
+            *(model.call(FIELDS, tile) for tile in tiles),
+        )
 
-        def shaped(rows: np.ndarray) -> np.ndarray:
-            return rows.reshape(x.shape[:-1] + rows.shape[1:])
-
-        return {name: shaped(rows) for name, rows in found.items()} if isinstance(found, dict) else shaped(found)
+    def _evaluator(self, key: Any, fn: RowFunction) -> Model:
+        """A derivative is compiled when it is first wanted, so that none delays training."""
+        if self._evaluators.get(key) is not self.model:
+            setup = self._setup
+            state = {k: v for k, v in self.model.state.items() if k in setup.state and not k.startswith("optimizer/")}
+            if key not in self._evaluators:
+                entries = setup.entry(FIELDS, fn, self._workshop.rows)
+                self._evaluators[key] = self._workshop.load(setup.program(entries, state))
+            self._evaluators[key].set_state(state)
+        return self._evaluators[key]
 
     def __repr__(self) -> str:
         width = max(map(len, self.losses))

@@ -17,7 +17,7 @@ from pinnion.runtime._progress import Progress, TrainingProgress
 from pinnion.train._objective import POINTS
 from pinnion.train._program import Setup
 from pinnion.train._regions import System, count
-from pinnion.train._solution import Reason, Solution, Workshop
+from pinnion.train._solution import FIELDS, Reason, Solution, Workshop
 
 Callback = Callable[[int, dict[str, float]], Any]
 
@@ -57,7 +57,7 @@ def solve(
         for line in [*str(problem).splitlines(), *setup.notes]:
             progress.update(line, now=True)
     workshop = Workshop(device, threads)
-    model = workshop.load(setup.program(setup.training()))
+    model = workshop.load(setup.program(setup.training() | setup.entry(FIELDS, setup.fields(), workshop.rows)))
     compiled = time.perf_counter()
     with TrainingProgress(steps, seconds=seconds) as progress:
         reason = _train(model, _Watch(setup), steps, seconds, callback, every, progress)

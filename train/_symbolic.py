@@ -170,8 +170,8 @@ class Translator:
                 box[axis] = min(fixed, default=box[axis].mean())
         return box
 
-    def compile(self, components: Sequence[sp.Expr], name: str) -> dict[str, Any]:
-        """The `operators`, `sites` and `residual` of a `JetRegion`."""
+    def compile(self, components: Sequence[sp.Expr], name: str, box: np.ndarray | None) -> dict[str, Any]:
+        """The `operators`, `sites` and `residual` of a `JetRegion` on `box`."""
         jets = sorted(set().union(*(part.atoms(Jet) for part in components)), key=sp.default_sort_key)
         if odd := [jet for jet in jets if jet.free_symbols - set(self.symbols) or any(a.has(Jet) for a in jet.args)]:
             raise PinnionError(
@@ -199,19 +199,21 @@ class Translator:
 
         return {
             "operators": tuple(sorted({operator for _, operator, _ in atoms.values()})),
-            "sites": tuple(self._mover(site) for site in sites),
+            "sites": tuple(self._mover(site, self.box if box is None else box) for site in sites),
             "residual": residual,
         }
 
-    def _mover(self, site: Site) -> Callable[[ModuleType, Any], Any]:
-        if list(site) == self.symbols:
-            return lambda xp, x: x
+    def _mover(self, site: Site, box: np.ndarray) -> Callable[[ModuleType, Any], Any]:
+        stays = [
+            place == symbol or (place.is_number and low == high == complex(place))
+            for place, symbol, (low, high) in zip(site, self.symbols, box, strict=True)
+        ]
         evaluate = _function(self.symbols, site)
 
         def move(xp: ModuleType, x: Any) -> Any:
             moved = x
             for axis, place in enumerate(evaluate(xp)(*(x[..., i, None] for i in range(len(site))))):
-                if site[axis] != self.symbols[axis]:
+                if not stays[axis]:
                     moved = xp.where(np.arange(len(site)) == axis, xp.asarray(place, x.dtype), moved)
             return moved
 

@@ -59,7 +59,7 @@ def balance(objective: Objective, every: int) -> list[Stage]:
     def measure(call: Call) -> tuple[Arrays, Arrays]:
         def of_tile(group: Group, tile: Tile) -> jax.Array:
             def losses(variables: dict[str, jax.Array]) -> jax.Array:
-                return objective.losses(call.state, group, tile, group.residuals(call.state, variables, tile))
+                return group.losses(call.state, tile, group.residuals(call.state, variables, tile))
 
             pull = jax.vjp(losses, ansatz.variables(call.state))[1]
             units = np.eye(1 + len(objective.terms), dtype=ansatz.dtype)[1:]
