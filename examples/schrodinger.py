@@ -14,15 +14,15 @@ x, t = sp.symbols("x t")
 h = sp.Function("h")
 slope = h(x, t).diff(x)
 
-problem = train.Problem(
-    equations=[sp.I * h(x, t).diff(t) + h(x, t).diff(x, 2) / 2 + abs(h(x, t)) ** 2 * h(x, t)],
-    conditions=[
+statement = {
+    "equations": [sp.I * h(x, t).diff(t) + h(x, t).diff(x, 2) / 2 + abs(h(x, t)) ** 2 * h(x, t)],
+    "conditions": [
         sp.Eq(h(x, 0), 2 / sp.cosh(x)),
         sp.Eq(h(-5, t), h(5, t)),
         sp.Eq(slope.subs(x, -5), slope.subs(x, 5)),
     ],
-    domain={x: (-5, 5), t: (0, sp.pi / 2)},
-)
+}
+problem = train.Problem(**statement, domain={x: (-5, 5), t: (0, sp.pi / 2)})
 options = {"network": train.MLP(20, 3), "points": train.Adaptive(2048)}
 
 

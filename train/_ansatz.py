@@ -115,13 +115,7 @@ class Ansatz:
     def _warn_of_kinks(self) -> None:
         regions = [region for region in self.system._regions if isinstance(region, JetRegion)]
         order = max((sum(index) for r in regions for operator in r.operators for index, _ in operator), default=0)
-        if order < 2:
-            return
-        x = np.zeros((1, len(self.system._box)), self.dtype)
-        traced = str(jax.make_jaxpr(self.network)(self.weights(self.state), x))
-        if any(f"name={kinked}" in traced for kinked in ("relu", "leaky_relu", "hard_tanh")) or (
-            " max " in traced and not any(f" {smooth}" in traced for smooth in ("tanh", "exp", "sin", "logistic"))
-        ):
+        if order > 1 and self.network.is_piecewise_linear(self.weights(self.state)):
             warnings.warn(
                 f"The network has a ReLU-like activation, whose second derivative is zero, but the problem has "
                 f"derivatives of order {order}. Use a smooth one, such as tanh.",

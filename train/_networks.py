@@ -12,7 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen, nnx
+from jax.extend.core import ClosedJaxpr
 
+from pinnion.export._jaxprs import nested
 from pinnion.export._models import adapt
 from pinnion.export._user_code import blamed
 from pinnion.runtime import PinnionError
@@ -71,8 +73,18 @@ class Network(abc.ABC):
             for operator in operators
         }
 
+    def is_piecewise_linear(self, weights: Weights) -> bool:
+        """Whether it has kinks, and nothing that curves."""
+        return _has_only_kinks(jax.make_jaxpr(self)(weights, np.zeros((1, len(self._middle)), "float32")))
+
     def _scaled(self, x: jax.Array) -> jax.Array:
         return (x - self._middle.astype(x.dtype)) * (1 / self._radius).astype(x.dtype)
+
+
+def _has_only_kinks(jaxpr: ClosedJaxpr) -> bool:
+    used = {equation.primitive.name for inner, _ in nested(jaxpr) for equation in inner.eqns}
+    curved = {"cos", "erf", "erfc", "exp", "expm1", "integer_pow", "log", "log1p", "logistic", "pow", "sin", "square", "tanh"}
+    return bool(used & {"abs", "max", "min", "select_n"}) and not used & curved
 
 
 def differentiate(fn: Callable[[jax.Array], Any], index: Index) -> Callable[[jax.Array], Any]:
@@ -144,6 +156,9 @@ class Perceptron(Network):
             return dict(zip(self.weights, itertools.chain(*layers), strict=True))
 
         return jets, gradients
+
+    def is_piecewise_linear(self, weights: Weights) -> bool:
+        return _has_only_kinks(jax.make_jaxpr(self._mlp.activation)(np.zeros((1, 1))))
 
     def _arguments(self, weights: Weights, x: jax.Array, operators: Sequence[Operator]) -> tuple[Any, ...]:
         indices = _jets.closure(index for operator in operators for index, _ in operator)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pinnion.export._user_code import blamed
 from pinnion.runtime import PinnionError
 from pinnion.train._regions import (
     INTERIOR,
@@ -98,7 +99,7 @@ class ODE(System):
             raise PinnionError(f"{both[0]} is both a parameter and an unknown. Make it one or the other.")
         if missed := sorted(set(constants) - set(named_by(self._f, constants))):
             raise PinnionError(f"f does not take {missed[0]}. It gets each parameter and unknown by keyword.")
-        with jax.enable_x64():
+        with jax.enable_x64(), blamed({}):
             rate = jax.eval_shape(lambda u, t, c: jnp.asarray(self._f(u, t, **c)), self._u0, self._box[0, 0], constants)
         if rate.shape != self._u0.shape:
             raise PinnionError(

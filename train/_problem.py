@@ -12,6 +12,7 @@ import numpy as np
 import sympy as sp
 from sympy.core.function import AppliedUndef
 
+from pinnion.export._user_code import blamed
 from pinnion.runtime import PinnionError
 from pinnion.train import _scales, _symbolic
 from pinnion.train._regions import (
@@ -211,7 +212,7 @@ class Problem(System):
             own = row if is_dict else row.get("values")
             return jnp.asarray(given.fn(u, point, own, **named_by(given.fn, constants)))
 
-        with jax.enable_x64():
+        with jax.enable_x64(), blamed({}):
             shape = jax.eval_shape(
                 lambda *given: raw(lambda at: jnp.full(self._outputs, at.sum()), *given),
                 points[0],

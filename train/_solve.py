@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import inspect
 import math
 import statistics
 import time
@@ -51,6 +52,9 @@ def solve(
         raise PinnionError(f"`seconds` must be a positive number, not {seconds!r}.")
     if callback is not None and not callable(callback):
         raise PinnionError(f"`callback` must be a function of (step, losses), not {callback!r:.60}.")
+    known = list(inspect.signature(Setup).parameters)[1:]
+    if stray := sorted(set(options) - set(known)):
+        raise PinnionError(f"solve has no option {stray[0]!r}. Beside its own, it takes {', '.join(known)}.")
     started = time.perf_counter()
     with Progress("preparing") as progress:
         setup = Setup(problem, **options)
@@ -59,8 +63,9 @@ def solve(
     workshop = Workshop(device, threads)
     model = workshop.load(setup.program(setup.training() | setup.entry(FIELDS, setup.fields(), workshop.rows)))
     compiled = time.perf_counter()
+    watch = _Watch(setup.phases[-1].first, setup.phases[-1].method._patience)
     with TrainingProgress(steps, seconds=seconds) as progress:
-        reason = _train(model, _Watch(setup), steps, seconds, callback, every, progress)
+        reason = _train(model, watch, steps, seconds, callback, every, progress)
     times = {"compile_seconds": compiled - started, "seconds": time.perf_counter() - compiled}
     solution = Solution(setup, workshop, model, reason, _losses(model), _held_out(setup, model), **times)
     _warn_of_overfitting(solution)
@@ -70,8 +75,8 @@ def solve(
 class _Watch:
     """Decides when the last optimiser has done what it can. It looks at fixed steps, so a run is repeatable."""
 
-    def __init__(self, setup: Setup) -> None:
-        self._first, self._patience = setup.phases[-1].first, setup.phases[-1].method._patience
+    def __init__(self, first: int, patience: int) -> None:
+        self._first, self._patience = first, patience
         self.interval = self._patience // 10
         self._steps: list[int] = []
         self._losses: list[float] = []
