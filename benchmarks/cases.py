@@ -104,7 +104,9 @@ def race(name, arguments):
     print(f"\n{name}: DeepXDE, with Adam and then L-BFGS, ends at {goal:.1e} after {theirs:.1f} s")
     print(f"  pinnion is at {error:.1e} after {compiling:.1f} s of compiling and {training:.2f} s of training")
     if error <= goal:
-        print(f"  {theirs / (compiling + training):.1f}x sooner in all, {theirs / training:.0f}x in training", flush=True)
+        print(
+            f"  {theirs / (compiling + training):.1f}x sooner in all, {theirs / training:.0f}x in training", flush=True
+        )
     return error <= goal
 
 

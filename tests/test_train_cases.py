@@ -47,8 +47,12 @@ def test_schrodinger_over_a_short_time(example, device):
 
 
 def test_the_examples_references_are_the_published_ones(example, shared_data):
-    np.testing.assert_allclose(example("bloch").exact([2])[0], [0.52123838, 0.47876162, 0.2305253j, -0.2305253j], atol=1e-7)
-    np.testing.assert_allclose(example("three_levels").exact([2])[0].diagonal(), [0.21338447, 0.17507363, 0.6115419], atol=1e-7)
+    np.testing.assert_allclose(
+        example("bloch").exact([2])[0], [0.52123838, 0.47876162, 0.2305253j, -0.2305253j], atol=1e-7
+    )
+    np.testing.assert_allclose(
+        example("three_levels").exact([2])[0].diagonal(), [0.21338447, 0.17507363, 0.6115419], atol=1e-7
+    )
     burgers, schrodinger = shared_data("burgers.npz"), shared_data("schrodinger.npz")
     xs, ts = np.meshgrid(burgers["x"], burgers["t"], indexing="ij")
     assert error(example("burgers").exact(xs.ravel(), ts.ravel()), burgers["u"].ravel()) < 1e-8

@@ -58,7 +58,9 @@ MISTAKES = {
     "name 'x' is already taken": lambda: heat(unknowns={x: 1.0}),
     "name 'loss' is already taken": lambda: train.Problem({"loss": HEAT}, [], BOX),
     r"observation has 4 values, but its x has shape \(5,\)": lambda: observed({x: XS, t: 1}, XS[:4]),
-    r"NaN or infinity in the values of observation, first at index \[1\]": lambda: observed({x: XS[:2], t: 1}, [0, np.nan]),
+    r"NaN or infinity in the values of observation, first at index \[1\]": lambda: observed(
+        {x: XS[:2], t: 1}, [0, np.nan]
+    ),
     r"shape \(5, 1\), which would broadcast": lambda: observed({x: XS, t: 1}, XS[:, None]),
     "observation has no points": lambda: observed({x: [], t: []}, []),
     "does not say at which t": lambda: observed({x: XS}, XS),
@@ -66,7 +68,9 @@ MISTAKES = {
     "wall has no points": lambda: function(lambda u, p, d: u(p), np.zeros((0, 2))),
     r"points of wall have shape \(2, 5\)": lambda: function(lambda u, p, d: u(p), [XS, XS]),
     "wall has 1 points, but its data": lambda: function(lambda u, p, d: u(p), data=XS),
-    r"wall returns shape \(2, 2\).*broadcasts": lambda: function(lambda u, p, d: jax.grad(u)(p) - d, data=np.ones((1, 2, 1))),
+    r"wall returns shape \(2, 2\).*broadcasts": lambda: function(
+        lambda u, p, d: jax.grad(u)(p) - d, data=np.ones((1, 2, 1))
+    ),
     "Tracing failed at .*test_train_mistakes": lambda: function(lambda u, p, d: np.sin(u(p))),
     r"f returns shape \(2, 1\), but u0 has shape \(2,\)": lambda: decay(lambda u, t: u[:, None]),
     "u0 is real": lambda: decay(lambda u, t: 1j * u),

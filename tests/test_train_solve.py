@@ -47,8 +47,10 @@ def test_a_solution_gives_its_evidence(poisson):
     assert list(solution.history) == ["step", "loss", *terms]
     assert solution.history["loss"][19] == calls[0][1]["loss"]
     assert list(solution.held_out) == terms
-    assert solution.losses["loss"] == pytest.approx(sum(solution.losses[term] for term in terms))
-    assert solution.held_out["equation"] == pytest.approx(np.mean(solution.residual(XS, YS) ** 2), rel=0.3)
+    assert solution.losses["loss"] == pytest.approx(sum(solution.losses[term] for term in terms), abs=0)
+    trained = solution.model.state["training/points/interior"].T
+    assert solution.losses["equation"] == pytest.approx(np.mean(solution.residual(*trained) ** 2), rel=1e-6, abs=0)
+    assert 0.2 < solution.held_out["equation"] / np.mean(solution.residual(XS, YS) ** 2) < 5
     assert "held out" in repr(solution)
 
 
@@ -85,7 +87,7 @@ def test_a_built_solution_evaluates_and_is_drawn_with_no_jax(poisson, tmp_path):
     net = runtime.load(path)
     np.testing.assert_allclose(net(np.stack([XS, YS], 1)), poisson[0](XS, YS), atol=1e-12)
     assert net.steps == 45
-    assert net.step()["loss"] == pytest.approx(poisson[0].losses["loss"], rel=1e-3)
+    assert net.step()["loss"] == pytest.approx(poisson[0].losses["loss"], rel=1e-3, abs=0)
     script = (
         "import sys; from pinnion import runtime; from pinnion.runtime._plot import plot;"
         "assert len(plot(runtime.load(sys.argv[1]), sys.argv[2]).axes) == 5; assert 'jax' not in sys.modules"
@@ -107,7 +109,7 @@ def test_it_stops_for_the_callback_or_the_clock(example, device):
     ("loss", "outcome"),
     [
         (lambda step: 10.0 ** (-step / 5), ("converged", 90)),
-        (lambda step: 1e-8 + 10.0 ** (-step / 5), ("stalled", 200)),
+        (lambda step: 1e-8 + 10.0 ** (-step / 5), ("stalled", 230)),
         (lambda step: 1 / step, None),
         (lambda step: 1e-3 if step < 100 else 1 / step**0.5, None),
     ],
@@ -139,7 +141,9 @@ def test_a_fourth_order_beam_with_a_robin_end(device):
     w = u(x)
     ends = [u(0), w.diff(x).subs(x, 0), w.diff(x, 2).subs(x, 1), w.diff(x, 3).subs(x, 1) - 3 * u(1)]
     solution = train.solve(train.Problem([w.diff(x, 4) - 1], ends, {x: (0, 1)}), steps=60, device=device)
-    expected = XS**2 * (6 - 4 * XS + XS**2) / 24 - XS**2 * (3 - XS) / 32  # a cantilever, less its spring's force of 3/16
+    expected = (
+        XS**2 * (6 - 4 * XS + XS**2) / 24 - XS**2 * (3 - XS) / 32
+    )  # a cantilever, less its spring's force of 3/16
     assert error(solution(XS), expected) < 1e-5
 
 

@@ -83,7 +83,21 @@ class Network(abc.ABC):
 
 def _has_only_kinks(jaxpr: ClosedJaxpr) -> bool:
     used = {equation.primitive.name for inner, _ in nested(jaxpr) for equation in inner.eqns}
-    curved = {"cos", "erf", "erfc", "exp", "expm1", "integer_pow", "log", "log1p", "logistic", "pow", "sin", "square", "tanh"}
+    curved = {
+        "cos",
+        "erf",
+        "erfc",
+        "exp",
+        "expm1",
+        "integer_pow",
+        "log",
+        "log1p",
+        "logistic",
+        "pow",
+        "sin",
+        "square",
+        "tanh",
+    }
     return bool(used & {"abs", "max", "min", "select_n"}) and not used & curved
 
 

@@ -132,7 +132,9 @@ class Group:
             return pool.reshape(tiles, rows, *array.shape[1:])
 
         x = pooled(jnp.concatenate([x for x, _ in chosen]), 0)
-        data = [{k: pooled(v, int(start)) for k, v in own.items()} for (_, own), start in zip(chosen, starts, strict=False)]
+        data = [
+            {k: pooled(v, int(start)) for k, v in own.items()} for (_, own), start in zip(chosen, starts, strict=False)
+        ]
 
         def tile(index: Any) -> Tile:
             row = index * rows + jnp.arange(rows, dtype=jnp.int32)
@@ -150,7 +152,9 @@ class Group:
         if size == len(whole[0]):
             return whole
         stream = self.ansatz.system._regions.index(region)
-        rows = jax.lax.rem(_points.bits(state[KEY], [state[STEP], stream, 1], (size,)), np.uint32(len(whole[0]))).astype(jnp.int32)
+        rows = jax.lax.rem(
+            _points.bits(state[KEY], [state[STEP], stream, 1], (size,)), np.uint32(len(whole[0]))
+        ).astype(jnp.int32)
         return jax.tree.map(lambda array: array.at[rows].get(mode="promise_in_bounds"), whole)
 
     @property

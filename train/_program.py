@@ -58,9 +58,9 @@ def program(
         derivatives: whether to add the entry points `jvp`, `vjp` and `jacobian`, along the coordinates.
     """
     options = {"weights": weights, "balance": balance, "batch": batch, "scaling": scaling}
-    return Setup(
-        problem, network=network, optimizer=optimizer, points=points, dtype=dtype, seed=seed, **options
-    ).whole(derivatives)
+    return Setup(problem, network=network, optimizer=optimizer, points=points, dtype=dtype, seed=seed, **options).whole(
+        derivatives
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -125,7 +125,9 @@ class Solution:
         overwrite: bool = False,
     ) -> Path:
         """Compile `train.program`'s artifact, with the trained state. It evaluates, and can go on training."""
-        return export.build(self._setup.whole(derivatives, self.model.state), path, targets=targets, overwrite=overwrite)
+        return export.build(
+            self._setup.whole(derivatives, self.model.state), path, targets=targets, overwrite=overwrite
+        )
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """Draw the solution, the residual and the history. Gives the Matplotlib figure, and saves it to `path`."""

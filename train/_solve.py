@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import inspect
+import itertools
 import math
 import statistics
 import time
@@ -88,13 +89,13 @@ class _Watch:
             return "converged"
         self._steps.append(step)
         self._losses.append(loss)
-        window = max(self._patience, (step - self._first) // 4)
-        if step - self._first < 2 * window:
+        window = max(self._patience // 2, (step - self._first) // 8)
+        if step - self._first < 4 * window:
             return None
-        earlier, later = (bisect.bisect_right(self._steps, step - n * window) for n in (2, 1))
-        change = statistics.median(self._losses[later:]) / statistics.median(self._losses[earlier:later])
+        edges = [bisect.bisect_right(self._steps, step - n * window) for n in range(4, -1, -1)]
+        *before, now = (statistics.median(self._losses[start:end]) for start, end in itertools.pairwise(edges))
         # A loss that has jumped is one whose points have just found something new to fit.
-        return "stalled" if 0.95 < change < 2 else None
+        return "stalled" if 0.95 * max(before) < now < 2 * min(before) else None
 
 
 def _train(
