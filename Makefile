@@ -4,7 +4,7 @@ VENV ?= .venv
 WORKERS ?= 2
 
 BIN := $(abspath $(VENV))/bin
-INSTALL := "$(BIN)/python" -m pip install --disable-pip-version-check --quiet --no-compile -c constraints.txt
+INSTALL := "$(BIN)/python" -m pip install --disable-pip-version-check --quiet -c constraints.txt
 PYTEST := "$(BIN)/python" -m pytest -n $(WORKERS) --dist loadfile
 PACKAGES := cli export runtime train
 DEMO := artifacts/poisson
