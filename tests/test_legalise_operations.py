@@ -107,7 +107,7 @@ def test_derivatives_of_a_max_pool_with_ties(device, window, stride, padding):
         return lax.reduce_window(x, -np.inf, lax.max, (1, window, window, 1), (1, stride, stride, 1), padding)
 
     def derivatives(x, v):
-        return jax.grad(lambda x: (pool(x) * pool(v)).sum())(x), jax.jvp(pool, [x], [v])
+        return jax.grad(lambda x: (pool(x) * pool(v)).sum())(x), jax.jvp(pool, [v], [x])
 
     assert_as_jax(derivatives, normal(2, 9, 8, 3).round(), normal(2, 9, 8, 3, seed=1), device=device)
 

@@ -9,7 +9,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.extend.mlir.passmanager import PassManager
 
 from . import _elementwise
-from ._refusals import Refusal
+from ._refusals import REFUSED, Refusal
 
 stablehlo.register_stablehlo_passes()
 
@@ -31,7 +31,7 @@ def finish(module: ir.Module) -> str:
                 _hide_widening(operation)
             elif name == "stablehlo.reverse":
                 _reverse_as_signed(operation)
-            elif name == "stablehlo.custom_call" or name.startswith("chlo."):
+            elif name in ("stablehlo.custom_call", "stablehlo.rng_bit_generator") or name.startswith("chlo."):
                 _refuse(operation)
         return str(module.operation.get_asm(enable_debug_info=True))
 
@@ -57,18 +57,26 @@ def _mend_loop(loop: ir.Operation) -> None:
         # JAX carries a loop's bound along with its counter. IREE counts on the host only if it comes from outside.
         for value in (test.arguments[n], body.arguments[n], loop.results[n]):
             value.replace_all_uses_with(start)
-    if not changing or _is_counted(test, body):
-        return
-    # IREE drops the results of a while loop that are unused or repeated, and then crashes on having fewer results than
-    # carried values, as it does in the line search of optax.lbfgs. Barriers keep every one distinct and in use.
-    with loop.location:
-        with ir.InsertionPoint(end):
+    if _is_counted(test, body):
+        # Without a fence, IREE may compute a loop's constant start in the same batch as the work after the loop, and
+        # then reports a "circular dependency".
+        _fence(loop, [n for n in changing if list(loop.results[n].uses)][:1])
+    elif changing:
+        # IREE drops the results of a while loop that are unused or repeated, and then crashes on having fewer results
+        # than carried values, as in the line search of optax.lbfgs. Barriers keep every one distinct and in use.
+        with ir.InsertionPoint(end), loop.location:
             distinct = stablehlo.OptimizationBarrierOp([end.operands[n] for n in changing])
-        with ir.InsertionPoint.after(loop):
-            used = stablehlo.OptimizationBarrierOp([loop.results[n] for n in changing])
-    for n, inside, outside in zip(changing, distinct.results, used.results, strict=True):
-        end.operands[n] = inside
-        loop.results[n].replace_all_uses_except(outside, used.operation)
+        for n, value in zip(changing, distinct.results, strict=True):
+            end.operands[n] = value
+        _fence(loop, changing)
+
+
+def _fence(loop: ir.Operation, which: list[int]) -> None:
+    if which:
+        with ir.InsertionPoint.after(loop), loop.location:
+            barrier = stablehlo.OptimizationBarrierOp([loop.results[n] for n in which])
+        for n, value in zip(which, barrier.results, strict=True):
+            loop.results[n].replace_all_uses_except(value, barrier.operation)
 
 
 def _is_counted(test: ir.Block, body: ir.Block) -> bool:
@@ -130,4 +138,4 @@ def _refuse(operation: ir.Operation) -> None:
     attributes = operation.attributes
     what = f"the custom call {attributes['call_target_name']}" if "call_target_name" in attributes else operation.name
     lines = [(file, int(line)) for file, line in re.findall(r'"([^"]+)":(\d+)', str(operation.location))]
-    raise Refusal(what, "Write it in plain jax.numpy operations", lines)
+    raise Refusal(*REFUSED.get(what.removeprefix("stablehlo."), (what, "Write it in plain jax.numpy")), lines)

@@ -11,6 +11,8 @@ from jax import Array, lax
 
 from ._indexing import take
 
+_SHORT = 32  # comparing all pairs needs no loop
+
 
 def _ordered(x: Array) -> Array:
     """Signed integers in the order of x, where -0 is below 0, and NaNs are at the ends, by their sign."""
@@ -24,7 +26,26 @@ def _ordered(x: Array) -> Array:
 
 
 def _permutation(keys: Sequence[Array], axis: int) -> Array:
-    """A stable argsort, by Batcher's bitonic network. In this form every pair ascends, so any length will do."""
+    """A stable argsort: the place of each element is its last key."""
+    keys = [*keys, lax.broadcasted_iota(np.int32, keys[0].shape, axis)]
+    return (_by_counting if keys[0].shape[axis] <= _SHORT else _by_network)(keys, axis)
+
+
+def _is_before(first: Sequence[Array], second: Sequence[Array]) -> Array:
+    before = first[-1] < second[-1]
+    for a, b in zip(first[-2::-1], second[-2::-1], strict=True):
+        before = (a < b) | (a == b) & before
+    return before
+
+
+def _by_counting(keys: list[Array], axis: int) -> Array:
+    others, these = ([jnp.expand_dims(key, at) for key in keys] for at in (axis + 1, axis))
+    ranks = _is_before(others, these).sum(axis, np.int32)
+    return jnp.where(jnp.expand_dims(ranks, axis + 1) == these[-1], others[-1], 0).sum(axis, np.int32)
+
+
+def _by_network(keys: list[Array], axis: int) -> Array:
+    """Batcher's bitonic network. In this form every pair ascends, so any length will do."""
     shape, size = keys[0].shape, keys[0].shape[axis]
     masks = [mask for n in range((size - 1).bit_length()) for mask in [(2 << n) - 1, *(1 << m for m in range(n)[::-1])]]
 
@@ -32,14 +53,10 @@ def _permutation(keys: Sequence[Array], axis: int) -> Array:
         place = lax.iota(np.int32, size)
         partner = jnp.where(place ^ mask < size, place ^ mask, place)
         theirs = [take(key, partner, axis) for key in mine]
-        before = theirs[-1] < mine[-1]
-        for a, b in zip(theirs[-2::-1], mine[-2::-1], strict=True):
-            before = (a < b) | (a == b) & before
-        swap = before == lax.broadcast_in_dim(place < partner, shape, [axis])
+        swap = _is_before(theirs, mine) == lax.broadcast_in_dim(place < partner, shape, [axis])
         return [lax.select(swap, a, b) for a, b in zip(theirs, mine, strict=True)], None
 
-    start = [*keys, lax.broadcasted_iota(np.int32, shape, axis)]
-    return lax.scan(exchange, start, np.array(masks, np.int32))[0][-1] if size > 1 else start[-1]
+    return lax.scan(exchange, keys, np.array(masks, np.int32))[0][-1]
 
 
 def _permuted(x: Array, order: Array, axis: int) -> Array:
