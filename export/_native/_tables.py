@@ -51,6 +51,13 @@ class EntryTable:
     stages: list[tuple[Stage, list[Callee]]]
     writes_state: bool
 
+    @property
+    def one_row(self) -> Callee | None:
+        """For `predict`, the function for one row. It has a path of its own, since it may take only 30 ns."""
+        (stage, (callee, *_)), *later = self.stages
+        plain = stage.kind == "map" and not later and all(place != "IN_WORK" for place, _, _ in callee.inputs)
+        return callee if self.call.label == "predict" and plain and callee.function.rows == 1 else None
+
 
 @dataclass(frozen=True)
 class Tables:

@@ -5,13 +5,15 @@ typedef struct {
     ptrdiff_t to, from; /* strides in bytes */
 } axis;
 
-#define COPY_LINE(TO, FROM, to_stride, from_stride)                \
-    for (int64_t i = 0; i < line.count; i++) {                     \
-        FROM given;                                                \
-        memcpy(&given, from + i * (from_stride), sizeof given);    \
-        TO converted = (TO)given;                                  \
-        memcpy(to + i * (to_stride), &converted, sizeof converted); \
-    }
+#define COPY_LINE(TO, FROM, to_stride, from_stride)                     \
+    do {                                                                \
+        for (int64_t i = 0; i < line.count; i++) {                      \
+            FROM given;                                                 \
+            memcpy(&given, from + i * (from_stride), sizeof given);     \
+            TO converted = (TO)given;                                   \
+            memcpy(to + i * (to_stride), &converted, sizeof converted); \
+        }                                                               \
+    } while (0)
 
 /* Types differ only as float and double. The loops with constant strides become vector code. */
 static void copy_line(char *restrict to, dtype to_type, const char *restrict from, dtype from_type, axis line)
@@ -19,14 +21,14 @@ static void copy_line(char *restrict to, dtype to_type, const char *restrict fro
     int width = dtype_bytes[to_type];
     bool dense = line.to == width && line.from == dtype_bytes[from_type];
     if (to_type == from_type && dense) memcpy(to, from, line.count * width);
-    else if (to_type == from_type && width == 1) COPY_LINE(uint8_t, uint8_t, line.to, line.from)
-    else if (to_type == from_type && width == 2) COPY_LINE(uint16_t, uint16_t, line.to, line.from)
-    else if (to_type == from_type && width == 4) COPY_LINE(uint32_t, uint32_t, line.to, line.from)
-    else if (to_type == from_type) COPY_LINE(uint64_t, uint64_t, line.to, line.from)
-    else if (to_type == F32 && dense) COPY_LINE(float, double, 4, 8)
-    else if (to_type == F32) COPY_LINE(float, double, line.to, line.from)
-    else if (dense) COPY_LINE(double, float, 8, 4)
-    else COPY_LINE(double, float, line.to, line.from)
+    else if (to_type == from_type && width == 1) COPY_LINE(uint8_t, uint8_t, line.to, line.from);
+    else if (to_type == from_type && width == 2) COPY_LINE(uint16_t, uint16_t, line.to, line.from);
+    else if (to_type == from_type && width == 4) COPY_LINE(uint32_t, uint32_t, line.to, line.from);
+    else if (to_type == from_type) COPY_LINE(uint64_t, uint64_t, line.to, line.from);
+    else if (to_type == F32 && dense) COPY_LINE(float, double, 4, 8);
+    else if (to_type == F32) COPY_LINE(float, double, line.to, line.from);
+    else if (dense) COPY_LINE(double, float, 8, 4);
+    else COPY_LINE(double, float, line.to, line.from);
 }
 
 #if defined(__x86_64__)
@@ -63,7 +65,8 @@ static bool transpose(char *to, dtype to_type, const char *from, dtype from_type
             const char *source = from + i * along.from + j * across.from;
             char *target = to + i * along.to + j * across.to;
             __m128 a = load_four(source, from_type), b = load_four(source + across.from, from_type);
-            __m128 c = load_four(source + 2 * across.from, from_type), d = load_four(source + 3 * across.from, from_type);
+            __m128 c = load_four(source + 2 * across.from, from_type),
+                   d = load_four(source + 3 * across.from, from_type);
             _MM_TRANSPOSE4_PS(a, b, c, d);
             store_four(target, to_type, a);
             store_four(target + along.to, to_type, b);
@@ -130,7 +133,7 @@ static void copy_strided(const array *kind, const view *host, dtype type, int64_
 }
 
 /* Copy `rows` rows, from row `first` of the caller's array. An array without rows is one row. */
-static inline void copy_rows(const array *kind, const view *host, int64_t first, int64_t rows, char *packed,
+SPECIALISED void copy_rows(const array *kind, const view *host, int64_t first, int64_t rows, char *packed,
                              direction way)
 {
     dtype type = host->type == DECLARED ? kind->type : (dtype)host->type;
@@ -141,7 +144,8 @@ static inline void copy_rows(const array *kind, const view *host, int64_t first,
     }
     int theirs = dtype_bytes[type], ours = dtype_bytes[kind->type];
     char *start = (char *)host->data + first * kind->count * theirs;
-    if (type == kind->type) memcpy(way == TO_HOST ? start : packed, way == TO_HOST ? packed : start, rows * kind->bytes);
+    if (type == kind->type)
+        memcpy(way == TO_HOST ? start : packed, way == TO_HOST ? packed : start, rows * kind->bytes);
     else if (way == TO_HOST) copy_line(start, type, packed, kind->type, (axis){rows * kind->count, theirs, ours});
     else copy_line(packed, kind->type, start, type, (axis){rows * kind->count, ours, theirs});
 }

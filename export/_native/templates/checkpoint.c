@@ -68,7 +68,8 @@ static int write_to_memory(handle *net, void *buffer, size_t size)
     if (!net) return HANDLE_MISSING;
     if (!buffer) return fail(net, ARGUMENT, "A null pointer was given for the checkpoint's buffer.");
     if (size < CHECKPOINT_LENGTH)
-        return fail(net, SHAPE, "A checkpoint needs %zu bytes, but the buffer has %zu.", (size_t)CHECKPOINT_LENGTH, size);
+        return fail(net, SHAPE, "A checkpoint needs %zu bytes, but the buffer has %zu.", (size_t)CHECKPOINT_LENGTH,
+                    size);
     char *next = buffer;
     emit(net->state, put_in_memory, &next);
     return 0;
@@ -101,30 +102,37 @@ static int write_to_file(handle *net, const char *path)
         if (!error && rename(partial, path)) error = errno;
         if (error) unlink(partial);
     }
-    return !error ? 0 : fail(net, FILE_ACCESS, "Cannot write %.600s: %s. Any earlier file is unchanged. Check the folder and its free space.",
-                             path, strerror(error));
+    return !error ? 0
+                  : fail(net, FILE_ACCESS,
+                         "Cannot write %.600s: %s. Any earlier file is unchanged. Check the folder and its free space.",
+                         path, strerror(error));
 }
 
 /* Reading. Nothing changes until the whole checkpoint has been accepted. `source` is its name, for messages. */
 
 static int damaged(handle *net, const char *source, const char *why)
 {
-    return fail(net, DAMAGED, "The checkpoint %.600s is damaged (%s). Copy it again, or use an earlier one.", source, why);
+    return fail(net, DAMAGED, "The checkpoint %.600s is damaged (%s). Copy it again, or use an earlier one.", source,
+                why);
 }
 
 static int foreign(handle *net, const char *source, const char *why, const char *name)
 {
-    return fail(net, FOREIGN, "The checkpoint %.500s is of another model than '%.100s': %s '%.200s'. Use one that was saved from this model.",
+    return fail(net, FOREIGN,
+                "The checkpoint %.500s is of another model than '%.100s': %s '%.200s'. Use one saved from this model.",
                 source, MODEL_NAME, why, name);
 }
 
 static int check_integrity(handle *net, const char *source, const contents *found, const char *data, size_t size)
 {
     if (!found->crc32 || !found->format || !*found->format || found->format[strspn(found->format, "0123456789")])
-        return fail(net, FOREIGN, "%.600s is not a pinnion checkpoint. Read its arrays yourself, and set each by name.", source);
+        return fail(net, FOREIGN, "%.600s is not a pinnion checkpoint. Read its arrays yourself, and set each by name.",
+                    source);
     if (strtol(found->format, NULL, 10) > FORMAT)
-        return fail(net, FOREIGN, "The checkpoint %.600s has format %.20s, newer than this library's %d. Rebuild with a newer pinnion.",
-                    source, found->format, FORMAT);
+        return fail(
+            net, FOREIGN,
+            "The checkpoint %.600s has format %.20s, newer than this library's %d. Rebuild with a newer pinnion.",
+            source, found->format, FORMAT);
     crc sum;
     char digits[CRC_DIGITS + 1];
     uint64_t total = 0;
@@ -151,7 +159,7 @@ static bool can_ignore(const char *name)
 static int adopt(handle *net, const char *source, const contents *found, const char *data)
 {
     if (*IDENTITY && found->identity && *found->identity && strcmp(found->identity, IDENTITY))
-        return foreign(net, source, "it was trained on a different problem,", found->identity);
+        return foreign(net, source, "it was trained on a different problem from that of", MODEL_NAME);
     int next = 0;
     for (const tensor *t = found->tensors; t < found->tensors + found->count; t++) {
         int order = next < STATES ? strcmp(t->name, states[next].name) : -1;
@@ -162,7 +170,8 @@ static int adopt(handle *net, const char *source, const contents *found, const c
         if (strcmp(t->type, dtype_names[kind->type]) || t->rank != kind->rank ||
             memcmp(t->shape, kind->shape, kind->rank * sizeof *kind->shape))
             return foreign(net, source, "it has another shape or type for", t->name);
-        if ((size_t)(t->range[1] - t->range[0]) != kind->bytes) return damaged(net, source, "an array has the wrong size");
+        if ((size_t)(t->range[1] - t->range[0]) != kind->bytes)
+            return damaged(net, source, "an array has the wrong size");
         net->pending[next] = memcpy(spare(net->state, next), data + t->range[0], kind->bytes);
         next++;
     }
@@ -220,7 +229,8 @@ static int read_from_file(handle *net, const char *path)
     if (size > 0 && header_length(start, about.st_size)) /* so that a large file of another kind is never read */
         size = (buffer = malloc(about.st_size)) ? read_start(file, buffer, about.st_size) : -1;
     int status = size >= 0 ? read_from_memory(net, path, buffer, buffer ? size : 0)
-                           : fail(net, FILE_ACCESS, "Cannot read the checkpoint %.600s: %s. Check the path, or copy the file again.",
+                           : fail(net, FILE_ACCESS,
+                                  "Cannot read the checkpoint %.600s: %s. Check the path, or copy the file again.",
                                   path, strerror(errno));
     free(buffer);
     if (file >= 0) close(file);

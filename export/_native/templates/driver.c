@@ -82,13 +82,15 @@ static inline int run_map(call *c, const stage *s)
         if (run_function(c, f, first, rows, f->rows)) return KERNEL;
         for (int i = 0; i < f->output_count; i++) {
             const slot *output = &f->outputs[i];
-            copy_rows(&c->entry->values[output->index], &c->arrays[output->argument], first, rows, c->results[i], TO_HOST);
+            copy_rows(&c->entry->values[output->index], &c->arrays[output->argument], first, rows, c->results[i],
+                      TO_HOST);
         }
     }
     return 0;
 }
 
-#define ADD(TYPE) for (int64_t i = 0; i < kind->count; i++) ((TYPE *)total)[i] += ((const TYPE *)part)[i]
+#define ADD(TYPE) \
+    for (int64_t i = 0; i < kind->count; i++) ((TYPE *)total)[i] += ((const TYPE *)part)[i]
 
 static void add(const array *kind, void *restrict total, const void *restrict part)
 {
@@ -145,8 +147,8 @@ static int judge(const call *c, int64_t step)
         double loss = element(report, kind->type, i);
         size_t used = strlen(causes);
         if (!isfinite(loss))
-            snprintf(causes + used, sizeof causes - used, "%s'%.100s' is %s", used ? ", " : "", c->entry->report_names[i],
-                     isnan(loss) ? "nan" : "infinite");
+            snprintf(causes + used, sizeof causes - used, "%s'%.100s' is %s", used ? ", " : "",
+                     c->entry->report_names[i], isnan(loss) ? "nan" : "infinite");
     }
     return fail(c->net, NOT_FINITE,
                 "Step %" PRId64 " is not finite: %s. The state is kept as it was after step %" PRId64 ". Lower the "
@@ -163,7 +165,8 @@ static inline int run_stages(call *c)
         if (p->output || p->value->rows) continue;
         copy_rows(p->value, &c->arrays[i], 0, 1, net->values + p->value->offset, FROM_HOST);
         if (p->divisor && !(element(net->values + p->value->offset, p->value->type, 0) >= 1))
-            return fail(net, ARGUMENT, "%s needs a '%s' of at least 1: the rows that were summed.", e->name, p->value->name);
+            return fail(net, ARGUMENT, "%s needs a '%s' of at least 1: the rows that were summed.", e->name,
+                        p->value->name);
     }
     int64_t step = STEP_INDEX < 0 ? 0 : (int64_t)element(c->state[STEP_INDEX < 0 ? 0 : STEP_INDEX], I32, 0);
     for (const stage *s = e->stages; s < e->stages + e->stage_count; s++) {
@@ -183,15 +186,17 @@ static inline int check_arguments(handle *net, const entry *e, int64_t rows, con
 {
     if (!net) return HANDLE_MISSING;
     int fewest = e->rows && e->report;
-    if (rows < fewest) return fail(net, SHAPE, "%s was given %" PRId64 " rows. It needs %d or more.", e->name, rows, fewest);
+    if (rows < fewest)
+        return fail(net, SHAPE, "%s was given %" PRId64 " rows. It needs %d or more.", e->name, rows, fewest);
     for (int i = 0; i < e->parameter_count; i++) {
         const array *kind = e->parameters[i].value;
         int type = arrays[i].type;
         if (!arrays[i].data && !e->parameters[i].optional && kind->count && (rows || !kind->rows))
             return fail(net, ARGUMENT, "%s was given a null pointer for '%s'. Pass an array.", e->name, kind->name);
         if (type != DECLARED && !((type == F32 || type == F64) && (kind->type == F32 || kind->type == F64)))
-            return fail(net, ARGUMENT, "%s cannot take '%s' as type %d. Only float and double are converted, to each other.",
-                        e->name, kind->name, type);
+            return fail(net, ARGUMENT,
+                        "%s cannot take '%s' as type %d. Only float and double are converted, to each other.", e->name,
+                        kind->name, type);
     }
     return 0;
 }

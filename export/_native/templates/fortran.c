@@ -35,14 +35,19 @@ __attribute__((cold)) static int wrong_shape(handle *net, const entry *e, const 
         sprintf(wanted + strlen(wanted), "%s%" PRId64, i ? ", " : "", fortran_size(kind, layout, rows, i));
     }
     return fail(net, SHAPE, "%s needs '%.200s' with the shape (%s), not (%s).%s", e->name, kind->name, wanted, found,
-                e->rows && !layout.one_row && !layout.points_first ? " For x(point, feature), pass points_first=.true." : "");
+                e->rows && !layout.one_row && !layout.points_first ? " For x(point, feature), pass points_first=.true."
+                                                                   : "");
 }
 
-static inline int run_from_fortran(handle *net, const entry *e, const fortran_array *given, fortran_layout layout)
+typedef int runner(handle *net, const entry *e, int64_t rows, const view *arrays);
+
+SPECIALISED int run_from_fortran(handle *net, runner *run, const entry *e, const fortran_array *given,
+                                 fortran_layout layout)
 {
     if (!net) return HANDLE_MISSING;
     view arrays[MOST_PARAMETERS];
     int64_t strides[MOST_PARAMETERS][MOST_AXES], rows = layout.one_row ? 1 : e->rows ? -1 : 0;
+#pragma GCC unroll 4
     for (int p = 0; p < e->parameter_count; p++, given++) {
         const array *kind = e->parameters[p].value;
         arrays[p] = given->type == ABSENT ? (view){0} : (view){given->data, given->type, NULL};
@@ -53,16 +58,19 @@ static inline int run_from_fortran(handle *net, const entry *e, const fortran_ar
         int64_t width = dtype_bytes[given->type == DECLARED ? (int)kind->type : given->type] << kind->pairs;
         int64_t packed = width;
         strides[p][0] = 0;
+#pragma GCC unroll 4
         for (int ours = rank - 1; ours >= 0; ours--) {
             int i = layout.points_first ? ours : rank - 1 - ours;
-            if (given->shape[i] != fortran_size(kind, layout, rows, i)) return wrong_shape(net, e, kind, given, layout, rows);
+            if (given->shape[i] != fortran_size(kind, layout, rows, i))
+                return wrong_shape(net, e, kind, given, layout, rows);
             int64_t bytes = given->data && given->shape[i] > 1 ? given->next[i] - given->data : packed;
             if (bytes & (width - 1))
-                return fail(net, ARGUMENT, "The elements of '%.200s' are unevenly spaced. Pass a copy of it.", kind->name);
+                return fail(net, ARGUMENT, "The elements of '%.200s' are unevenly spaced. Pass a copy of it.",
+                            kind->name);
             if (bytes != packed) arrays[p].strides = strides[p];
             strides[p][ours + skipped] = bytes >> __builtin_ctzll(width);
             packed *= given->shape[i];
         }
     }
-    return run_entry(net, e, rows, arrays);
+    return run(net, e, rows, arrays);
 }

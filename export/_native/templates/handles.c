@@ -52,7 +52,8 @@ static int prepare(handle *net, store *shared)
     if (!net->state) return MEMORY;
     atomic_fetch_add(&net->state->handles, 1);
 
-    net->memory = calloc(1, 3 * (size_t)ALIGNMENT + VALUE_BYTES + PERMANENT_BYTES + context->local_bytes + SCRATCH_BYTES);
+    net->memory =
+        calloc(1, 3 * (size_t)ALIGNMENT + VALUE_BYTES + PERMANENT_BYTES + context->local_bytes + SCRATCH_BYTES);
     if (!net->memory) return MEMORY;
     net->work = align(net->memory);
     net->values = net->work + ALIGNMENT;

@@ -18,9 +18,9 @@ static inline int find(workspace *context, int index, kernel_query *query, const
 }
 
 /* Run a kernel once for each workgroup of a grid. */
-__attribute__((unused)) static int dispatch(const workspace *context, uint64_t index, uint32_t x, uint32_t y, uint32_t z,
-                                            int constant_count, const uint32_t *constants, int binding_count,
-                                            void *const *bindings)
+__attribute__((unused)) static int dispatch(const workspace *context, uint64_t index, uint32_t x, uint32_t y,
+                                            uint32_t z, int constant_count, const uint32_t *constants,
+                                            int binding_count, void *const *bindings)
 {
     kernel *run = context->kernels[index];
     const kernel_grid grid = {1, 1, 1, constant_count, x, y, z, 1, binding_count, constants, bindings, NULL};
@@ -58,7 +58,4 @@ static inline uint64_t load(const char *start, size_t width)
     return bits;
 }
 
-static inline int64_t with_sign(uint64_t value, int bits)
-{
-    return (int64_t)(value << (64 - bits)) >> (64 - bits);
-}
+static inline int64_t with_sign(uint64_t value, int bits) { return (int64_t)(value << (64 - bits)) >> (64 - bits); }

@@ -102,10 +102,16 @@ static bool take_tensor(char **text, tensor *found)
     return take(text, '}') && found->type && found->rank >= 0 && ends == 2 && found->range[0] <= found->range[1];
 }
 
-static int by_name(const void *a, const void *b) { return strcmp(((const tensor *)a)->name, ((const tensor *)b)->name); }
+static int by_name(const void *a, const void *b)
+{
+    return strcmp(((const tensor *)a)->name, ((const tensor *)b)->name);
+}
 
 /* The most arrays that a header of this length can describe. */
-static size_t most_tensors(size_t length) { return length / strlen("'':{'dtype':'','shape':[],'data_offsets':[0,0]}") + 1; }
+static size_t most_tensors(size_t length)
+{
+    return length / strlen("'':{'dtype':'','shape':[],'data_offsets':[0,0]}") + 1;
+}
 
 static bool parse_header(char *text, contents *found)
 {

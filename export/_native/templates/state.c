@@ -12,7 +12,8 @@ static int find_state(handle *net, const char *name, const void *values, int64_t
                          states[i].count, count);
         return i;
     }
-    return -fail(net, NAME, "The state has no '%.200s'. The header lists its names, and so does `pinnion inspect`.", name);
+    return -fail(net, NAME, "The state has no '%.200s'. The header lists its names, and so does `pinnion inspect`.",
+                 name);
 }
 
 static int count_numbers(handle *net, const char *name, int64_t *count)
@@ -69,7 +70,9 @@ static int write_numbers(handle *net, const char *name, const void *values, dtyp
     if (kind->type == F32 || kind->type == F64) copy_rows(kind, &(view){values, type, NULL}, 0, 1, target, FROM_HOST);
     else fits = to_integers(target, kind, values, type);
     leave_kernels(host);
-    if (!fits) return fail(net, ARGUMENT, "'%s' holds integers (%s). Give whole numbers that fit.", name, dtype_names[kind->type]);
+    if (!fits)
+        return fail(net, ARGUMENT, "'%s' holds integers (%s). Give whole numbers that fit.", name,
+                    dtype_names[kind->type]);
     net->state->current[index] = target;
     return 0;
 }

@@ -2,11 +2,15 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
+/* For code that the tables, which are constants, reduce to a few instructions. */
+#define SPECIALISED __attribute__((always_inline)) static inline
+
 /* The first three are those of the public header. */
 typedef enum { DECLARED, F32, F64, F16, I8, I16, I32, I64, U8, U16, U32, U64 } dtype;
 
 static const unsigned char dtype_bytes[] = {0, 4, 8, 2, 1, 2, 4, 8, 1, 2, 4, 8};
-static const char *const dtype_names[] = {"", "F32", "F64", "F16", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64"};
+static const char *const dtype_names[] = {"",    "F32", "F64", "F16", "I8",  "I16",
+                                          "I32", "I64", "U8",  "U16", "U32", "U64"};
 
 /* An array as compiled code holds it. If it has `rows`, `count`, `bytes` and `shape` are those of one row. */
 typedef struct {

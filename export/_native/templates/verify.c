@@ -15,7 +15,9 @@ static int run_check(handle *net, const check *test)
             double got = element(ours, known->type, j), wanted = element(theirs, known->type, j);
             if (!memcmp(ours + j * width, theirs + j * width, width) || (isnan(got) && isnan(wanted))) continue;
             if (known->type > F16 || !(fabs(got - wanted) <= known->tolerance))
-                return fail(net, WRONG_ANSWER, "%s gives %.9g for '%.200s', where JAX gave %.9g and the tolerance is %.3g. Do not use this library; report this.",
+                return fail(net, WRONG_ANSWER,
+                            "%s gives %.9g for '%.200s', where JAX gave %.9g and the tolerance is %.3g. Do not use "
+                            "this library; report this.",
                             test->name, got, known->name, wanted, known->tolerance);
         }
     }
