@@ -4,12 +4,14 @@ VENV ?= .venv
 WORKERS ?= 2
 
 BIN := $(abspath $(VENV))/bin
-INSTALL := "$(BIN)/python" -m pip install --disable-pip-version-check --quiet -c constraints.txt
+INSTALL := "$(BIN)/python" -m pip install --disable-pip-version-check --quiet --no-compile -c constraints.txt
 PYTEST := "$(BIN)/python" -m pytest -n $(WORKERS) --dist loadfile
 PACKAGES := cli export runtime train
 DEMO := artifacts/poisson
 
 export PATH := $(BIN):$(PATH)
+# Python compiles the modules that are used, once. That is far quicker than pip compiling them all.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all lint format install install-dev clean
 

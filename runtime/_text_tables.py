@@ -194,14 +194,20 @@ def _header(
 def _start(preamble: Sequence[_Line], header: _Line | None, record: _Line, separator: str) -> _Line:
     """The first row of data. Damage to a row must not make it pass for a title."""
     row = _split(record.text, separator)
+    units_may_follow = True
     for line in preamble:
         cells = _split(line.text, separator)
-        if line.comment or line == header or not _is_data(cells):
+        if line.comment or line == header:
             continue
         if header is not None and line.number < header.number:
             if _fits(cells, row) and all(map(is_value, filter(None, cells))):
                 return line
-        elif _fits(cells, row) or is_value(cells[0]) or (header is not None and not header.comment):
+        elif header is not None and not header.comment:
+            units = [cell for cell, below in zip(cells, row, strict=False) if is_value(below)]
+            if _is_data(cells) or not (units_may_follow and any(unit.strip("-?") for unit in units)):
+                return line
+            units_may_follow = False
+        elif _is_data(cells) and (_fits(cells, row) or is_value(cells[0])):
             return line
     return record
 

@@ -64,6 +64,8 @@ REFUSED = {
     "1x 2x\n3 4\n5 6\n": "line 1, column 1: '1x' is not a number",
     "x,t\n1,2\n,4\n5,6\n": "line 3, column 'x': the cell is empty",
     "1\t2\n\t4\n5\t6\n": "line 2, column 1: the cell is empty",
+    "site,x,t\na,,\nb,1,2\n": "line 2, column 'x': the cell is empty",
+    "x,t\nm,s\nlost,lost\n1,2\n": "line 3, column 'x': 'lost' is not a number",
     "x,t\n1,2\n#N/A,4\n": "line 3, column 'x': '#N/A' is not a finite",
     "x,t\nnan,nan\n3,4\n": "line 2, column 'x': 'nan' is not a finite",
     "x,t\n1,1e999\n": "line 2, column 't': '1e999' is not a finite",
