@@ -18,6 +18,8 @@ from iree.compiler.tools.binaries import find_tool
 from pinnion.runtime import PinnionError
 from pinnion.runtime._files import cache_folder, remember
 
+from . import _cpu
+
 FLAGS = (
     "--iree-input-type=stablehlo",
     "--iree-input-demote-f64-to-f32=false",
@@ -55,7 +57,7 @@ def run_for_object(text: str, flags: Sequence[str]) -> tuple[bytes, bytes]:
 
 
 def _cached(text: str, flags: Sequence[str], make: Callable[[str], bytes]) -> bytes:
-    key = hashlib.sha256("\0".join([version(), *FLAGS, *flags, text]).encode()).hexdigest()
+    key = hashlib.sha256("\0".join([version(), _cpu.version() * (_cpu.FLAG in flags), *FLAGS, *flags, text]).encode()).hexdigest()
     cached = cache_folder() / "modules" / key
     with contextlib.suppress(OSError):
         data = cached.read_bytes()
@@ -68,8 +70,17 @@ def _cached(text: str, flags: Sequence[str], make: Callable[[str], bytes]) -> by
 
 def invoke(text: str, flags: Sequence[str], *, log: str = "last") -> bytes:
     """`run` with no cache."""
+    if _cpu.FLAG not in flags:
+        return _iree(text.encode(), flags, text, log)
+    flags = [flag for flag in flags if flag != _cpu.FLAG]
+    early = [flag for flag in flags if not flag.startswith("--compile-to=")]
+    flow = _iree(text.encode(), [*early, "--compile-to=flow", "--emit-mlir-bytecode"], text, log)
+    return _iree(_cpu.rewrite(flow), [*flags, "--compile-from=flow"], text, log)
+
+
+def _iree(source: bytes, flags: Sequence[str], text: str, log: str) -> bytes:
     command = [find_tool("iree-compile"), "-", *FLAGS, *flags]
-    done = subprocess.run(command, input=text.encode(), capture_output=True, check=False)
+    done = subprocess.run(command, input=source, capture_output=True, check=False)
     if done.returncode == 0:
         return done.stdout
     messages, path = done.stderr.decode(errors="replace"), cache_folder() / "logs" / f"{log}.log"

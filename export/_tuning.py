@@ -9,6 +9,7 @@ from jax.extend.core import ClosedJaxpr
 
 from pinnion.runtime._format import Family, Kind
 
+from . import _cpu
 from ._jaxprs import nested
 
 _CALL_OPERATIONS = 16e6  # enough arithmetic to hide the cost of a call from Python
@@ -49,13 +50,13 @@ def tiles(kind: Kind, family: Family, cost: RowCost) -> list[tuple[int, int]]:
         tile = _power_of_two(_CACHE_BYTES / 4 / cost.widest, 32, 256)
         return [(32, 32), (32 * tile, tile)]
     largest = _power_of_two(min(_CALL_OPERATIONS / cost.operations, _CACHE_BYTES / cost.widest), 128, 4096)
-    return [(rows, rows) for rows in sorted({1, 16, 128, largest})]
+    return [(rows, rows) for rows in ((1, 16, 128, largest) if largest > 512 else (1, 16, largest))]
 
 
 def cpu_flags() -> list[list[str]]:
     """Flags for CPU code, best first. A program that does not compile with one set is tried with the next."""
     safe = ["--iree-llvmcpu-stack-allocation-limit=1048576"]
-    return [["--iree-opt-level=O2", *safe], safe]  # O2's fusion breaks some loops ("does not dominate this use")
+    return [[_cpu.FLAG, "--iree-opt-level=O2", "--iree-dispatch-creation-enable-aggressive-fusion=false", *safe], safe]
 
 
 def _power_of_two(size: float, least: int, most: int) -> int:

@@ -8,15 +8,26 @@ others keep IREE's code.
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import io
 import re
+from pathlib import Path
 
 from iree.compiler import ir
 
-from ._executable import STACK_BYTES, Executable
+from ._executable import Executable
 from ._loops import Machine
 
-__all__ = ["STACK_BYTES", "rewrite"]
+__all__ = ["FLAG", "rewrite", "version"]
+
+FLAG = "--pinnion-kernels"  # among the compiler's flags, it asks for `rewrite`
+
+
+@functools.cache
+def version() -> str:
+    """Changes with the code of this package, so that a cache never holds kernels from another release."""
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))).hexdigest()
 
 
 def rewrite(flow: bytes) -> bytes:

@@ -12,8 +12,7 @@ from ._loops import Loops, Machine
 from ._memory import Block, Place, lay_out, remove_copies
 from ._reader import operations, read
 
-STACK_BYTES = 256 * 1024  # the most that one function takes
-
+_KERNEL_STACK = 256 * 1024  # bytes
 _SCRATCH_ON_STACK = 32 * 1024  # less than this is not worth an allocation
 _MOST_BINDINGS = 32  # IREE's limit for one dispatch
 _AS_WRITTEN = "translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
@@ -65,7 +64,7 @@ class Executable:
                 loops.write(nest)
         except Unsupported:
             return
-        if sum(buffer.size * BYTES[buffer.type] + 64 for buffer in kernel.scratch) > STACK_BYTES:
+        if sum(buffer.size * BYTES[buffer.type] + 64 for buffer in kernel.scratch) > _KERNEL_STACK:
             return
         lines = ["%zero = arith.constant 0 : index"]
         for buffer, contents in kernel.scratch.items():
@@ -192,11 +191,11 @@ class _Call:
         lines.append(f"{', '.join(b.name for b in self.written)} = flow.dispatch {entry}({operands}) : {signature}")
         for number, value in enumerate(self.results):
             place, name = self.places[value], f"%out{number}"
-            buffer = place.storage.home
+            buffer, part = place.storage.home, f"[{name}_at for {name}_size]"
             lines += [
                 f"{name}_at = arith.constant {place.offset.constant} : index",
                 f"{name}_size = arith.constant {place.size} : index",
-                f"{name}_flat = flow.tensor.slice {buffer.name}[{name}_at for {name}_size] : {flat(buffer)} -> {flat(place)}",
+                f"{name}_flat = flow.tensor.slice {buffer.name}{part} : {flat(buffer)} -> {flat(place)}",
                 f"{name} = flow.tensor.reshape {name}_flat : {flat(place)} -> {value.type}",
             ]
         arguments = ", ".join(f"%in{number}: {value.type}" for number, value in enumerate(self.inputs))
@@ -223,9 +222,9 @@ def _function(signature: str, attributes: str, lines: Sequence[str]) -> str:
 def _hoist_constants(block: ir.Block, top: ir.Block) -> None:
     """Moves constant tensors to the start of `top`, where they do not cut a run short."""
     for op in list(operations(block)):
-        if op.name in ("arith.constant", "flow.tensor.constant") or "is_immutable" in op.attributes:
-            if op != (first := next(operations(top))):
-                op.move_before(first)
+        constant = op.name in ("arith.constant", "flow.tensor.constant") or "is_immutable" in op.attributes
+        if constant and op != (first := next(operations(top))):
+            op.move_before(first)
         for region in op.regions:
             for inner in region.blocks:
                 _hoist_constants(inner, top)

@@ -1,4 +1,4 @@
-"""Turns a run of IREE's host operations (dispatches, copies, scalar arithmetic, loops) into the body of one dispatch."""
+"""Turns a run of IREE's host operations (dispatches, copies, scalar arithmetic, loops) into one dispatch's body."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ._reader import attributes, operations
 from ._writer import Position
 
 _VIEWS = ("flow.tensor.reshape", "flow.tensor.clone", "util.optimization_barrier")
-_TENSOR_OPS = ("flow.tensor.slice", "flow.tensor.update", "flow.tensor.load", "flow.tensor.splat", "flow.tensor.empty")
+_TENSOR_OPS = tuple(f"flow.tensor.{name}" for name in ("slice", "update", "load", "store", "splat", "empty"))
 _CONTROL = ("scf.for", "scf.while", "scf.if")
 _ENDS = ("scf.yield", "scf.condition")
 
@@ -135,8 +135,7 @@ class Fusion:
         """A new `flow.tensor.splat` or `flow.tensor.empty`."""
         place = block.new(*described(op.results[0]))
         if len(op.operands):
-            value = Argument(place.storage.type, self.scalar(op.operands[0]))
-            block.steps.append(Step([], [place], lambda: self._assign(place, value)))
+            self._set(place, op.operands[0], block)
         return place
 
     def _splat(self, op: ir.Operation, block: Block) -> None:
@@ -152,6 +151,15 @@ class Fusion:
         self.places[op.results[0]] = result = self._private(target, block)
         part = self.place(update, block)
         block.copy(part, result.part(self._offset(target, index), part.size))
+
+    def _store(self, op: ir.Operation, block: Block) -> None:
+        scalar, target, *index = op.operands
+        self.places[op.results[0]] = result = self._private(target, block)
+        self._set(result.part(self._offset(target, index), 1), scalar, block)
+
+    def _set(self, place: Place, scalar: ir.Value, block: Block) -> None:
+        value = Argument(place.storage.type, self.scalar(scalar))
+        block.steps.append(Step([], [place], lambda: self._assign(place, value)))
 
     def _private(self, tensor: ir.Value, block: Block) -> Place:
         """A copy of a tensor that may be changed."""

@@ -25,7 +25,7 @@ class Place:
 
     storage: Storage
     size: int
-    offset: Affine = Affine()
+    offset: Affine = field(default_factory=Affine)
 
     @staticmethod
     def new(type: str, size: int, home: Buffer | None = None) -> Place:

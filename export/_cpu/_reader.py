@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -107,19 +107,23 @@ class _Reader:
 
     def _window(self, op: ir.Operation, binding: ir.Value, shape: Sequence[int]) -> Any:
         """Where each element of a load's or a store's tensor lies."""
-        buffer, whole = self.bindings[binding]
+        (buffer, whole), within = self.bindings[binding], self._slice(op, shape)
+        return lambda index: (buffer, row_major(whole, within(index)))
+
+    def _slice(self, op: ir.Operation, shape: Sequence[int]) -> Callable[[Index], Index]:
+        """From an index into a slice, which may lack axes of length one, to an index into the whole."""
         dynamic = iter(list(op.operands)[1 + (op.name == _STORE) :])
         offsets, sizes, strides = (list(op.attributes[f"static_{name}"]) for name in ("offsets", "sizes", "strides"))
         if _DYNAMIC in sizes + strides:
             raise Unsupported
         starts = [Affine.of(self.scalar(next(dynamic), {})) if at == _DYNAMIC else Affine(at) for at in offsets]
 
-        def place(index: Index) -> tuple[Buffer, Affine]:  # the tensor may lack axes of length one
+        def within(index: Index) -> Index:
             moving = (at for at, size in zip(index, shape, strict=True) if size > 1)
             steps = [next(moving) * stride if size > 1 else 0 for size, stride in zip(sizes, strides, strict=True)]
-            return buffer, row_major(whole, (start + step for start, step in zip(starts, steps, strict=True)))
+            return tuple(start + step for start, step in zip(starts, steps, strict=True))
 
-        return place
+        return within
 
     def element(self, tensor: ir.Value, index: Index) -> Node:
         if not isinstance(tensor.type, ir.RankedTensorType):
@@ -142,6 +146,8 @@ class _Reader:
             groups = [[axis.value for axis in group] for group in op.attributes["reassociation"]]
             merged = (row_major((shape[a] for a in group), (index[a] for a in group)) for group in groups)
             return self.element(op.operands[0], tuple(merged))
+        if op.name == "tensor.extract_slice":
+            return self.element(op.operands[0], self._slice(op, shape)(index))
         if _maps(op) is None:
             raise Unsupported
         if not _reduces(op):
@@ -158,7 +164,7 @@ class _Reader:
         dense, type = tensor.owner.attributes["value"], str(tensor.type.element_type)
         if isinstance(dense, ir.DenseElementsAttr) and dense.is_splat:
             return Apply(type, "arith.constant", (), f"value = {dense.get_splat_value()}")
-        if not isinstance(dense, ir.DenseElementsAttr) or type in ("i1", "index"):
+        if not isinstance(dense, ir.DenseElementsAttr) or type == "index":
             raise Unsupported
         values = np.array(dense)
         buffer = self.kernel.allocate(values.size, type, f'dense<"0x{values.tobytes().hex()}">')
