@@ -51,10 +51,6 @@ def can_fuse(op: ir.Operation, kernels: Mapping[str, Kernel]) -> bool:
             return False
     if op.name == "flow.dispatch":
         return callee(op) in kernels
-    if op.name == "scf.while":  # its two blocks share their tensors
-        before = op.regions[0].blocks[0]
-        if any(is_tensor(v) and v not in list(before.arguments) for v in list(operations(before))[-1].operands):
-            return False
     if op.name in _CONTROL:
         return all(can_fuse(inner, kernels) for inner in nested(op))
     if op.name.startswith("arith."):
@@ -215,7 +211,11 @@ class Fusion:
             self.read(body, inner)
             tensors = [value for value in end.operands if is_tensor(value)]
             if end.name == "scf.condition":
-                given = [self.places[value] for value in tensors]
+                given = [self.place(value, inner) for value in tensors]
+                for number, value in enumerate(tensors):
+                    if given[number] not in carried:  # it must outlast this block
+                        source, given[number] = given[number], block.new(*described(value))
+                        inner.copy(source, given[number])
             else:  # by way of copies, since one may read what another replaces
                 changed = [(v, place) for v, place in zip(tensors, carried, strict=True) if self.places.get(v) != place]
                 for copy, place in [(self._private(value, inner), place) for value, place in changed]:

@@ -227,6 +227,9 @@ class _Reader:
         if op.name == "tensor.extract":
             tensor, *index = op.operands
             return self.element(tensor, tuple(Affine.of(self.scalar(at, known)) for at in index))
+        if op.name == "affine.linearize_index" and _DYNAMIC not in (basis := list(op.attributes["static_basis"])):
+            at = tuple(Affine.of(self.scalar(operand, known)) for operand in op.operands)
+            return Counter("index", row_major([1, *basis][-len(at) :], at))
         if op.name == "affine.apply":
             at = tuple(Affine.of(self.scalar(operand, known)) for operand in op.operands)
             return Counter("index", _evaluate(op.attributes["map"].value.results[0], at))
