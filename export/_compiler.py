@@ -57,7 +57,9 @@ def run_for_object(text: str, flags: Sequence[str]) -> tuple[bytes, bytes]:
 
 
 def _cached(text: str, flags: Sequence[str], make: Callable[[str], bytes]) -> bytes:
-    key = hashlib.sha256("\0".join([version(), _cpu.version() * (_cpu.FLAG in flags), *FLAGS, *flags, text]).encode()).hexdigest()
+    key = hashlib.sha256(
+        "\0".join([version(), _cpu.version() * (_cpu.FLAG in flags), *FLAGS, *flags, text]).encode()
+    ).hexdigest()
     cached = cache_folder() / "modules" / key
     with contextlib.suppress(OSError):
         data = cached.read_bytes()
@@ -75,7 +77,11 @@ def invoke(text: str, flags: Sequence[str], *, log: str = "last") -> bytes:
     flags = [flag for flag in flags if flag != _cpu.FLAG]
     early = [flag for flag in flags if not flag.startswith("--compile-to=")]
     flow = _iree(text.encode(), [*early, "--compile-to=flow", "--emit-mlir-bytecode"], text, log)
-    return _iree(_cpu.rewrite(flow), [*flags, "--compile-from=flow"], text, log)
+    try:
+        fused = _cpu.rewrite(flow)
+    except _cpu.InvalidModule as error:
+        raise CompileError("gave an invalid module", _logged(log, str(error), text)) from None
+    return _iree(fused, [*flags, "--compile-from=flow"], text, log)
 
 
 def _iree(source: bytes, flags: Sequence[str], text: str, log: str) -> bytes:
@@ -83,13 +89,19 @@ def _iree(source: bytes, flags: Sequence[str], text: str, log: str) -> bytes:
     done = subprocess.run(command, input=source, capture_output=True, check=False)
     if done.returncode == 0:
         return done.stdout
-    messages, path = done.stderr.decode(errors="replace"), cache_folder() / "logs" / f"{log}.log"
-    remember(path, f"{' '.join(command)}\n\n{messages}\nThe input:\n{text}".encode())
+    messages = done.stderr.decode(errors="replace")
+    path = _logged(log, f"{' '.join(command)}\n\n{messages}", text)
     if error := re.search(r"(?:error|ERROR): (.*)", messages):
         raise CompileError(f"refused it: {error[1][:200].rstrip('. ')}", path)
     if done.returncode < 0:
         raise CompileError(f"crashed ({signal.Signals(-done.returncode).name})", path)
     raise CompileError(f"failed: {messages.strip().partition(chr(10))[0][:200]}", path)
+
+
+def _logged(name: str, messages: str, text: str) -> Path:
+    path = cache_folder() / "logs" / f"{name}.log"
+    remember(path, f"{messages}\nThe input:\n{text}".encode())
+    return path
 
 
 @functools.cache

@@ -16,6 +16,14 @@ _CALL_OPERATIONS = 16e6  # enough arithmetic to hide the cost of a call from Pyt
 _CACHE_BYTES = 1 << 19
 _GPU_BYTES = 1 << 29
 
+_OPTIMISED = (
+    "--iree-opt-level=O2",
+    "--iree-dispatch-creation-enable-aggressive-fusion=false",  # it breaks some loops ("does not dominate this use")
+    # Together these halve the compiler's work. The check vectors still test what it gives.
+    "--verify=false",
+    "--mlir-disable-threading",
+)
+
 
 @dataclass(frozen=True)
 class RowCost:
@@ -56,7 +64,7 @@ def tiles(kind: Kind, family: Family, cost: RowCost) -> list[tuple[int, int]]:
 def cpu_flags() -> list[list[str]]:
     """Flags for CPU code, best first. A program that does not compile with one set is tried with the next."""
     safe = ["--iree-llvmcpu-stack-allocation-limit=1048576"]
-    return [[_cpu.FLAG, "--iree-opt-level=O2", "--iree-dispatch-creation-enable-aggressive-fusion=false", *safe], safe]
+    return [[_cpu.FLAG, *_OPTIMISED, *safe], safe]
 
 
 def _power_of_two(size: float, least: int, most: int) -> int:

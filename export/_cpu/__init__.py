@@ -19,7 +19,9 @@ from iree.compiler import ir
 from ._executable import Executable
 from ._loops import Machine
 
-__all__ = ["FLAG", "rewrite", "version"]
+__all__ = ["FLAG", "InvalidModule", "rewrite", "version"]
+
+InvalidModule = ir.MLIRError
 
 FLAG = "--pinnion-kernels"  # among the compiler's flags, it asks for `rewrite`
 
@@ -27,7 +29,9 @@ FLAG = "--pinnion-kernels"  # among the compiler's flags, it asks for `rewrite`
 @functools.cache
 def version() -> str:
     """Changes with the code of this package, so that a cache never holds kernels from another release."""
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))).hexdigest()
+    return hashlib.sha256(
+        b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    ).hexdigest()
 
 
 def rewrite(flow: bytes) -> bytes:
