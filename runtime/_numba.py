@@ -95,8 +95,8 @@ class _Row:
 
     def refusal(self, given: str) -> str:
         return (
-            f"The kernel's '{self.name}' is {Array(self.array.shape, self.array.dtype)}, but it was given {given}. Pass "
-            f"one row: an array of that shape, or its {self.size} numbers in a line."
+            f"The kernel's '{self.name}' is {Array(self.array.shape, self.array.dtype)}, but it was given {given}. "
+            f"Pass one row: an array of that shape, or its {self.size} numbers in a line."
         )
 
     def accept(self, kind: Any, written: bool) -> None:

@@ -55,7 +55,8 @@ def _c(folder, inline, stem, function, arrays):
     row = ", ".join(f"v{k} + i * {a[0].size}" for k, a in enumerate(arrays))
     (folder / "rows.c").write_text(
         f'#include "{stem}_inline.h"\n'
-        f"void rows({parameters}) {{ for (long i = 0; i < {len(arrays[0])}; ++i) {function}({stem}_weights, {row}); }}\n"
+        f"void rows({parameters}) {{\n"
+        f"  for (long i = 0; i < {len(arrays[0])}; ++i) {function}({stem}_weights, {row}); }}\n"
     )
     return ["gcc", "-std=c99", *STRICT, "-Wfloat-conversion", "-Wshadow", "-Wdouble-promotion", f"-I{inline}", "rows.c"]
 

@@ -93,6 +93,7 @@ OPERATIONS = {
     "unsigned_as_float": lambda x, k: k.astype("uint32").astype("float32"),
     "narrow": lambda x, k: k.astype("uint8") * 3 + (k.astype("int8") >> 2).astype("uint8"),
     "narrow_signed": lambda x, k: k.astype("int16") * 300,
+    "random": lambda x, k: jax.random.bits(jax.random.fold_in(jax.random.key(0), k[0]), (2,)),
     "float_as_integer": lambda x, k: (x[:4] * k).astype("int32") ^ lax.bitcast_convert_type(x[:4], "int32"),
 }
 

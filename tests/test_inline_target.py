@@ -34,7 +34,7 @@ def test_two_units_of_c_and_cpp_link(inline, require, tmp_path):
     )
     run(require("gcc"), "-std=c99", *STRICT, f"-I{inline}", "-c", "a.c", cwd=tmp_path)
     run(require("g++"), "-std=c++11", *STRICT, f"-I{inline}", "b.cpp", "a.o", cwd=tmp_path)
-    assert float(run(tmp_path / "a.out")) == pytest.approx(varied(WEIGHTS, np.float32([1, 2, 3]))[2], rel=1e-5)
+    assert float(run(tmp_path / "a.out")) == pytest.approx(float(varied(WEIGHTS, np.float32([1, 2, 3]))[2]), rel=1e-5)
 
 
 OFFLOAD = {

@@ -1,4 +1,4 @@
-"""A pointwise closure, 1-4-1 with tanh, for kernels that are already written: the reaction term of a diffusion equation.
+"""A pointwise closure, 1-4-1 with tanh, for a kernel that you already have: the reaction term of a diffusion equation.
 
 make run        diffuse.cpp on the CPU, diffuse.f90 and diffuse.py; each prints
                 u(0.25) = 1.0204, u(0.75) = -1.0204

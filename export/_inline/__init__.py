@@ -52,7 +52,7 @@ def _routine(folder: Path, manifest: Manifest, name: str, layout: Layout) -> Rou
         ) from None
     if routine.stack > _MOST_STACK:
         raise PinnionError(
-            f"One row of '{name}' of '{manifest.name}' needs {-(-routine.stack // 1024)} KiB of stack, too much for a GPU "
-            f"thread: the 'inline' target allows {_MOST_STACK // 1024} KiB. {remedy}."
+            f"One row of '{name}' of '{manifest.name}' needs {-(-routine.stack // 1024)} KiB of stack, too much for "
+            f"a GPU thread: the 'inline' target allows {_MOST_STACK // 1024} KiB. {remedy}."
         )
     return routine

@@ -49,8 +49,9 @@ def check(folder: Path, manifest: Manifest, routines: Mapping[str, Routine], lay
                     result = np.frombuffer(results.read(answer.nbytes), answer.dtype).reshape(answer.shape)
                     if (error := _checks.largest_error(result, answer)) > allowed:
                         raise PinnionError(
-                            f"The inline header disagrees with JAX: '{output}' of '{name}' is off by {error:.3g}, where "
-                            f"{allowed:.3g} is allowed. Use the 'native' target, or write that result with other operations."
+                            f"The inline header disagrees with JAX: '{output}' of '{name}' is off by {error:.3g}, "
+                            f"where {allowed:.3g} is allowed. Use the 'native' target, or write that result with "
+                            "other operations."
                         )
 
 

@@ -15,7 +15,7 @@ from jax.interpreters.mlir import make_ir_context
 _DTYPES = {"i1": "bool", "f32": "float32", "f64": "float64"}
 _DTYPES |= {f"{u}i{bits}": f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)}
 
-# The legaliser's elementary functions would not survive a host's -ffast-math, so each is read as the operation it replaced.
+# The legaliser's elementary functions would not survive a host's -ffast-math: each is read as the one it replaced.
 _LEGALISED = re.compile(r"pinnion\.(\w+)\.f\d+")
 
 _DIMENSIONS = (
@@ -82,8 +82,10 @@ class _Reader:
         ops: list[Op] = []
         return Block(arguments, ops, self._inline(block, arguments, known, ops))
 
-    def _inline(self, block: Any, arguments: Sequence[Value], known: dict[Any, Value], ops: list[Op]) -> list[Value]:
-        """Append the block's operations to `ops`, and give its results."""
+    def _inline(
+        self, block: Any, arguments: Sequence[Value], known: dict[Any, Value], ops: list[Op], mapped: bool = False
+    ) -> list[Value]:
+        """Append the block's operations to `ops`, and give its results. A `mapped` one is for each element."""
         known.update(zip(block.arguments, arguments, strict=True))
         *body, last = (view.operation for view in block.operations)
         for op in body:
@@ -93,18 +95,42 @@ class _Reader:
             if legalised := _LEGALISED.fullmatch(callee):
                 name, callee = legalised[1], ""
             if callee:
-                results = self._inline(self.functions[callee], operands, {}, ops)
-            elif name == "optimization_barrier":
+                results = self._inline(self.functions[callee], operands, {}, ops, mapped)
+            elif name == "while":
+                results = self._loop(op, operands, known, ops)
+            elif name == "map":
+                results = self._inline(op.regions[0].blocks[0], operands, known, ops, mapped=True)
+            elif name == "optimization_barrier" or (mapped and name in ("reshape", "broadcast_in_dim")):
                 results = operands
             else:
-                results = [_value(result) for result in op.results]
+                shape = max((operand.shape for operand in operands), key=len, default=()) if mapped else None
+                results = [_value(result, shape) for result in op.results]
                 attributes = {key: _attribute(op.attributes[key]) for key in op.attributes}
                 regions = [self.block(region.blocks[0], known) for region in op.regions]
-                if name == "map" and [inner.operands for inner in regions[0].ops] == [regions[0].arguments]:
-                    name, attributes, regions = regions[0].ops[0].name, regions[0].ops[0].attributes, []
                 ops += _split_joined_weights(Op(name, operands, results, attributes, regions))
             known.update(zip(op.results, results, strict=True))
         return [known[operand] for operand in last.operands]
+
+    def _loop(self, op: Any, operands: list[Value], known: dict[Any, Value], ops: list[Op]) -> list[Value]:
+        """A loop that carries only what it changes, and reads the rest from outside."""
+        condition, body = (region.blocks[0] for region in op.regions)
+        returned = body.operations[len(body.operations) - 1].operands
+        carried = [k for k, argument in enumerate(body.arguments) if returned[k] != argument]
+
+        def renewed() -> list[Value]:
+            return [Value(v.shape, v.dtype) if k in carried else v for k, v in enumerate(operands)]
+
+        def only_carried(values: list[Value]) -> list[Value]:
+            return [values[k] for k in carried]
+
+        regions = []
+        for block in (condition, body):
+            arguments, inner = renewed(), list[Op]()
+            given = self._inline(block, arguments, known, inner)
+            regions.append(Block(only_carried(arguments), inner, only_carried(given) if block is body else given))
+        results = renewed()
+        ops.append(Op("while", only_carried(operands), only_carried(results), {}, regions))
+        return results
 
 
 def _split_joined_weights(op: Op) -> list[Op]:
@@ -123,11 +149,11 @@ def _split_joined_weights(op: Op) -> list[Op]:
     return [*products, Op("concatenate", parts, [result], {"dimension": len(result.shape) - 1})]
 
 
-def _value(value: Any) -> Value:
+def _value(value: Any, shape: tuple[int, ...] | None = None) -> Value:
     element = str(getattr(value.type, "element_type", value.type))
     if element not in _DTYPES:
         raise NotCovered(f"the type {element.replace('f16', 'float16')}")
-    return Value(tuple(value.type.shape), _DTYPES[element])
+    return Value(tuple(value.type.shape) if shape is None else shape, _DTYPES[element])
 
 
 def _attribute(attribute: Any) -> Any:

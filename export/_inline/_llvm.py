@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ._code import COMPARISONS, LIBRARY, Array, Assign, Expr, Loop, Statement, nodes
+from ._code import COMPARISONS, LIBRARY, Array, Assign, Expr, Statement, nodes
 from ._routine import Routine
 
 _TYPES = {"bool": "i1", "index": "i64", "float32": "float", "float64": "double"}
@@ -31,7 +31,7 @@ def module(routine: Routine) -> str:
 
 class _Function:
     def __init__(self, routine: Routine) -> None:
-        self._space, self._small = routine.space, routine.small
+        self._space = routine.space
         self._lines: list[str] = []
         self._globals: dict[str, None] = {}
         self._counters: dict[Expr, str] = {}
@@ -68,16 +68,8 @@ class _Function:
             self._lines += [f"  br label %{loop}.again", f"{loop}.again:", f"  %{loop}.next = add nsw i64 {counter}, 1"]
             more = self._value(f"icmp slt i64 %{loop}.next, {statement.count}")
             label = f"{loop}.done"
-            self._lines += [f"  br i1 {more}, label %{loop}, label %{label}{self._hint(statement)}", f"{label}:"]
+            self._lines += [f"  br i1 {more}, label %{loop}, label %{label}", f"{label}:"]
         return label
-
-    def _hint(self, loop: Loop) -> str:
-        """LLVM would unroll a loop of a vector or two before its loop vectoriser sees it."""
-        if self._small or loop.count < 8:
-            return ""
-        node = f"!{len(self._lines)}"
-        self._globals[f'{node} = distinct !{{{node}, !{{!"llvm.loop.unroll.disable"}}}}'] = None
-        return f", !llvm.loop {node}"
 
     def _assign(self, assign: Assign) -> None:
         values: dict[Expr, str] = {}

@@ -49,12 +49,7 @@ class _Lowering:
                 results = [copy(self.writer, view) if op.results[0] in plan.stored else view]
             for value, tensor in zip(op.results, results, strict=True):
                 self.tensors[value] = tensor
-                if (
-                    isinstance(tensor, Stored)
-                    and tensor.array.on_stack
-                    and op.name != "while"
-                    and plan.uses[value] == 1
-                ):
+                if isinstance(tensor, Stored) and tensor.array.on_stack and plan.uses[value] == 1:
                     self.spare.add(value)
         return [self.tensors[value] for value in block.results]
 
@@ -132,32 +127,28 @@ class _Lowering:
     def _while(self, op: Op, *initial: Tensor) -> list[Tensor]:
         body = op.regions[1]
         counter, start, stop = self._trip_count(op)
-        changing = [k for k, value in enumerate(body.arguments) if body.results[k] is not value and k != counter]
-        carried = {k: copy(self.writer, initial[k]) for k in changing}
-        values: list[Tensor] = [carried.get(k, tensor) for k, tensor in enumerate(initial)]
-        dtype, type = initial[counter].dtype, initial[counter].at(()).type
+        carried = {k: copy(self.writer, tensor) for k, tensor in enumerate(initial) if k != counter}
+
+        def values(count: Index) -> list[Tensor]:
+            number = Tensor.scalar(count.expr().to(initial[counter].at(()).type), initial[counter].dtype)
+            return [carried.get(k, number) for k in range(len(initial))]
+
         for step in self.writer.loop(max(stop - start, 0)):
-            values[counter] = Tensor.scalar((step + start).expr().to(type), dtype)
-            results = self.run(body, values, [body.arguments[k] for k in changing])
+            results = self.run(body, values(step + start), [body.arguments[k] for k in carried])
             # Every result is computed before any carried value is overwritten.
-            ready = {k: results[k] for k in changing if results[k] is not carried[k]}
+            ready = {k: results[k] for k in carried if results[k] is not carried[k]}
             for k, result in ready.items():
                 if not isinstance(result, Stored) or result in carried.values():
                     ready[k] = copy(self.writer, result)
             for k, result in ready.items():
                 copy(self.writer, result, carried[k])
-        values[counter] = Tensor.scalar(Index(max(start, stop)).expr().to(type), dtype)
-        return values
+        return values(Index(max(start, stop)))
 
     def _trip_count(self, op: Op) -> tuple[int, int, int]:
         """Which value of a loop counts up by one, from what, and to what."""
         condition, body = op.regions
 
         def known(value: Value) -> int | None:
-            for region in op.regions:
-                if value in region.arguments:
-                    k = region.arguments.index(value)
-                    return known(op.operands[k]) if body.results[k] is body.arguments[k] else None
             if value.shape or "int" not in value.dtype:
                 return None
             if value.source and value.source.name == "constant":
