@@ -6,25 +6,25 @@ from collections.abc import Iterator, Sequence
 
 from iree.compiler import ir
 
-from ._expressions import BYTES, Affine, Buffer, Kernel, Unsupported
-from ._fusion import Fusion, can_fuse, described, is_free, is_tensor, nested
+from ._expressions import BYTES, Affine, Buffer, Unsupported
+from ._fusion import Callee, Fusion, callee, can_fuse, described, is_free, is_tensor, nested
 from ._loops import Loops, Machine
 from ._memory import Block, Place, lay_out, remove_copies
 from ._reader import operations, read
+from ._writer import Writer
 
 _KERNEL_STACK = 256 * 1024  # bytes
 _SCRATCH_ON_STACK = 32 * 1024  # less than this is not worth an allocation
 _MOST_BINDINGS = 32  # IREE's limit for one dispatch
 _AS_WRITTEN = "translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
-_ALLOCATE = '"memref.alloca"() <{alignment = 64, operandSegmentSizes = array<i32: 0, 0>}> : () ->'
 
 
 class Executable:
     def __init__(self, module: ir.Module, machine: Machine) -> None:
         self.module, self.machine = module, machine
         self.name = f"{module.operation.attributes['sym_name'].value}_kernels"
-        self.kernels: dict[str, Kernel] = {}
-        self.functions: dict[str, str] = {}
+        self.kernels: dict[str, Callee] = {}  # by the executable that each replaces
+        self.functions: dict[str, str] = {}  # names, by text
         self.called: set[str] = set()
         self.entries: dict[str, str] = {}
 
@@ -45,12 +45,19 @@ class Executable:
             }}"""
             for name in self.entries
         )
-        functions = "\n".join(
-            [*(text for n, text in self.functions.items() if n in self.called), *self.entries.values()]
-        )
+        kernels = (f"func.func private @{name}{text}" for text, name in self.functions.items() if name in self.called)
+        functions = "\n".join([*kernels, *(f"func.func @{name}{text}" for name, text in self.entries.items())])
         if self.entries:
             text = f"stream.executable private @{self.name} {{ {exports} builtin.module {{ {functions} }} }}"
             ir.InsertionPoint(next(op for op in top if op.name == "flow.executable")).insert(ir.Operation.parse(text))
+        left = {
+            callee(op)
+            for op in _within([op for op in top if op.name != "flow.executable"])
+            if op.name == "flow.dispatch"
+        }
+        for op in top:
+            if op.name == "flow.executable" and op.attributes["sym_name"].value not in left:
+                op.erase()
 
     def _add_kernel(self, executable: ir.Operation) -> None:
         name = executable.attributes["sym_name"].value
@@ -66,19 +73,17 @@ class Executable:
             return
         if sum(buffer.size * BYTES[buffer.type] + 64 for buffer in kernel.scratch) > _KERNEL_STACK:
             return
-        lines = ["%zero = arith.constant 0 : index"]
+        start = Writer("%t")
         for buffer, contents in kernel.scratch.items():
-            lines.append(f"{buffer.name} = {_ALLOCATE} {buffer.memref}")
-            if contents:
-                vector = f"vector<{buffer.size}x{buffer.stored}>"
-                lines.append(f"{buffer.name}_contents = arith.constant {contents} : {vector}")
-                lines.append(f"vector.store {buffer.name}_contents, {buffer.name}[%zero] : {buffer.memref}, {vector}")
-        arguments = ", ".join(f"{a.name}: {a.memref if isinstance(a, Buffer) else a.type}" for a in kernel.arguments)
+            start.allocate(buffer, contents)
+        types = ["!llvm.ptr" if isinstance(a, Buffer) else a.type for a in kernel.arguments]
+        arguments = ", ".join(f"{a.name}: {type}" for a, type in zip(kernel.arguments, types, strict=True))
         # LLVM would inline every kernel that is called once, and its time grows faster than a function's size.
         apart = ', llvm.passthrough = ["noinline"]' * any(nest.sizes or nest.reduce for nest in kernel.nests)
         attributes = f"{_AS_WRITTEN}, llvm.linkage = #llvm.linkage<internal>{apart}"
-        self.kernels[name] = kernel
-        self.functions[name] = _function(f"private @{name}_kernel({arguments})", attributes, lines + loops.out.lines)
+        text = _function(f"({arguments})", attributes, start.lines + loops.out.lines)
+        # Dispatches that differ only in how they shape the same memory have the same text.
+        self.kernels[name] = Callee(self.functions.setdefault(text, functions[0].attributes["sym_name"].value), types)
 
     def _fuse(self, block: ir.Block) -> None:
         for run in self._runs([op for op in operations(block) if not is_free(op)][:-1]):
@@ -115,28 +120,22 @@ class Executable:
         remove_copies(block)
 
         offsets, size = lay_out(block)
-        scratch, views = Buffer("%scratch", size, "i8"), {}
+        scratch, name = Buffer("%scratch", size, "i8"), f"{self.name}_{len(self.entries)}"
         for storage, offset in offsets.items():
-            width = BYTES[storage.type]
-            view = views.setdefault(storage.type, Buffer(f"%scratch_{storage.type}", size // width, storage.type))
-            fusion.scratch[storage] = view, offset // width
-        fusion.write(block)
+            fusion.scratch[storage] = Buffer(scratch.name, size, storage.type), offset // BYTES[storage.type]
         if size > _SCRATCH_ON_STACK:
             call.written.append(scratch)
+        elif size:
+            fusion.out.allocate(scratch)
+        fusion.write(block)
 
-        name = f"{self.name}_{len(self.entries)}"
         lines = ["%zero = arith.constant 0 : index"]
-        for buffer in call.read + call.written:
-            binding = f"{buffer.name}_binding[%zero] : !stream.binding"
-            lines.append(f"{buffer.name} = stream.binding.subspan {binding} -> {buffer.memref}")
-        if 0 < size <= _SCRATCH_ON_STACK:
-            lines.append(f"%scratch = {_ALLOCATE} {scratch.memref}")
-        lines += [f"{v.name} = memref.view %scratch[%zero][] : {scratch.memref} to {v.memref}" for v in views.values()]
+        lines += (line for buffer in call.read + call.written for line in _pointer_to_binding(buffer))
         arguments = [f"{buffer.name}_binding: !stream.binding" for buffer in call.read]
         arguments += [f"{scalar}: {value.type}" for value, scalar in call.scalars.items()]
         arguments += [f"{buffer.name}_binding: !stream.binding" for buffer in call.written]
         lines += fusion.constants + fusion.out.lines
-        self.entries[name] = _function(f"@{name}({', '.join(arguments)})", _AS_WRITTEN, lines)
+        self.entries[name] = _function(f"({', '.join(arguments)})", _AS_WRITTEN, lines)
         self.called |= fusion.called
         call.put_in_place_of(run, f"@{self.name}::@{name}")
 
@@ -215,8 +214,18 @@ class _Call:
             op.erase()
 
 
-def _function(signature: str, attributes: str, lines: Sequence[str]) -> str:
-    return "\n".join([f"func.func {signature} attributes {{{attributes}}} {{", *lines, "return }"])
+def _function(arguments: str, attributes: str, lines: Sequence[str]) -> str:
+    return "\n".join([f"{arguments} attributes {{{attributes}}} {{", *lines, "return }"])
+
+
+def _pointer_to_binding(buffer: Buffer) -> list[str]:
+    name, memref = buffer.name, f"memref<{buffer.size}x{buffer.stored}>"
+    return [
+        f"{name}_memref = stream.binding.subspan {name}_binding[%zero] : !stream.binding -> {memref}",
+        f"{name}_index = memref.extract_aligned_pointer_as_index {name}_memref : {memref} -> index",
+        f"{name}_address = arith.index_cast {name}_index : index to i64",
+        f"{name} = llvm.inttoptr {name}_address : i64 to !llvm.ptr",
+    ]
 
 
 def _hoist_constants(block: ir.Block, top: ir.Block) -> None:

@@ -56,15 +56,10 @@ class Buffer:
     name: str
     size: int
     type: str
-    window: bool = False  # it starts somewhere within a larger array
 
     @property
     def stored(self) -> str:
         return "i8" if self.type == "i1" else self.type
-
-    @property
-    def memref(self) -> str:
-        return f"memref<{self.size}x{self.stored}{', strided<[1], offset: ?>' * self.window}>"
 
 
 @dataclass(eq=False)
@@ -212,6 +207,8 @@ class Kernel:
     nests: list[Nest] = field(default_factory=list)
 
     def allocate(self, size: int, type: str, contents: str | None = None) -> Buffer:
+        if type == "index":
+            raise Unsupported
         buffer = Buffer(f"%scratch{len(self.scratch)}", size, type)
         self.scratch[buffer] = contents
         return buffer

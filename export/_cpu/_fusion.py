@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from iree.compiler import ir
 
@@ -18,6 +19,13 @@ _VIEWS = ("flow.tensor.reshape", "flow.tensor.clone", "util.optimization_barrier
 _TENSOR_OPS = tuple(f"flow.tensor.{name}" for name in ("slice", "update", "load", "store", "splat", "empty"))
 _CONTROL = ("scf.for", "scf.while", "scf.if")
 _ENDS = ("scf.yield", "scf.condition")
+
+
+class Callee(NamedTuple):
+    """The function that does the work of one of IREE's dispatches."""
+
+    name: str
+    types: list[str]
 
 
 def is_tensor(value: ir.Value) -> bool:
@@ -38,7 +46,7 @@ def callee(dispatch: ir.Operation) -> str:
     return dispatch.attributes["entry_points"][0].value[0]
 
 
-def can_fuse(op: ir.Operation, kernels: Mapping[str, Kernel]) -> bool:
+def can_fuse(op: ir.Operation, kernels: Mapping[str, Callee]) -> bool:
     for value in (*op.operands, *op.results):
         if not is_tensor(value):
             if str(value.type) not in BYTES:
@@ -68,7 +76,7 @@ def is_free(op: ir.Operation) -> bool:
 class Fusion:
     """Reads operations as `Step`s, and then writes those."""
 
-    def __init__(self, kernels: Mapping[str, Kernel], machine: Machine) -> None:
+    def __init__(self, kernels: Mapping[str, Callee], machine: Machine) -> None:
         self.kernels, self.loops = kernels, Loops(Kernel(), machine)
         self.out = self.loops.out
         self.places: dict[ir.Value, Place] = {}
@@ -116,7 +124,7 @@ class Fusion:
         result = op.results[0]
         return f'{self._define(result)} = "{op.name}"({operands}) {{{attributes(op)}}} : ({types}) -> {result.type}'
 
-    def _line(self, text: str):
+    def _line(self, text: str) -> Callable[[], None]:
         return lambda: self.out.lines.append(text)
 
     def _offset(self, tensor: ir.Value, index: Sequence[ir.Value]) -> Affine:
@@ -189,7 +197,7 @@ class Fusion:
             if tie < 0:
                 arguments.append(block.new(*described(result)))
             self.places[result] = arguments[tie]  # type: ignore[assignment]
-        self.called.add(name)
+        self.called.add(self.kernels[name].name)
         block.steps.append(Step(reads, [self.places[r] for r in op.results], lambda: self._call(name, arguments)))
 
     def _control(self, op: ir.Operation, block: Block) -> None:
@@ -263,15 +271,6 @@ class Fusion:
         self.loops.write(Nest({"element": place.size}, (Store(buffer, address + Affine.of("element"), value),)))
 
     def _call(self, name: str, arguments: Sequence[Place | str]) -> None:
-        values, types = [], []
-        for argument, parameter in zip(arguments, self.kernels[name].arguments, strict=True):
-            if isinstance(argument, Place) and isinstance(parameter, Buffer):
-                buffer, address = self._locate(argument)
-                window = f"offset: [{self.out.index(address)}], sizes: [{parameter.size}], strides: [1]"
-                cast = f"memref.reinterpret_cast {buffer.name} to {window} : {buffer.memref} to {parameter.memref}"
-                values.append(self.out.emit(cast))
-                types.append(parameter.memref)
-            else:
-                values.append(str(argument))
-                types.append(parameter.type)
-        self.out.lines.append(f"func.call @{name}_kernel({', '.join(values)}) : ({', '.join(types)}) -> ()")
+        values = [self.out.pointer(*self._locate(a)) if isinstance(a, Place) else a for a in arguments]
+        function = self.kernels[name]
+        self.out.lines.append(f"func.call @{function.name}({', '.join(values)}) : ({', '.join(function.types)}) -> ()")

@@ -71,7 +71,7 @@ class _Reader:
     def _bind(self, argument: ir.Value, name: str) -> None:
         if match := _BINDING.fullmatch(str(argument.type)):
             shape = [int(size) for size in match[1].split("x")[:-1]]
-            buffer = Buffer(name, math.prod(shape), _scalar_type(match[2]), window=True)
+            buffer = Buffer(name, math.prod(shape), _scalar_type(match[2]))
             self.bindings[argument] = buffer, shape
             self.kernel.arguments.append(buffer)
         else:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ._expressions import Affine, Apply, Argument, Counter, Load, Node, Store, ordered
+from ._expressions import BYTES, Affine, Apply, Argument, Buffer, Counter, Load, Node, Store, ordered
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,9 @@ class Position:
 
 
 class Writer:
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "%v") -> None:
         self.lines: list[str] = []
-        self._names = (f"%v{number}" for number in itertools.count())
+        self._names = (f"{prefix}{number}" for number in itertools.count())
         self._known: ChainMap[Any, Any] = ChainMap()
 
     def emit(self, text: str) -> str:
@@ -176,19 +176,40 @@ class Writer:
         if varies and (stride is None or (isinstance(node, Load) and stride != 1)):
             lanes = ", ".join(self.value(node, at.lane(lane)) for lane in range(at.lanes))
             return self.emit(f"vector.from_elements {lanes} : {type}")
-        first = self.index(self.resolve(node.affines[0], at))
-        if isinstance(node, Counter):
-            if not varies:
-                return first
-            steps = self.emit(f"arith.constant dense<{[lane * (stride or 0) for lane in range(at.lanes)]}> : {type}")
-            return self.emit(f"arith.addi {self.emit(f'vector.broadcast {first} : index to {type}')}, {steps} : {type}")
-        buffer = node.buffer
-        stored, place = (
-            at.vector(buffer.stored) if varies else buffer.stored,
-            f"{buffer.name}[{first}] : {buffer.memref}",
-        )
-        loaded = self.emit(f"vector.load {place}, {stored}" if varies else f"memref.load {place}")
-        return loaded if stored == type else self.emit(f"arith.trunci {loaded} : {stored} to {type}")
+        first = self.resolve(node.affines[0], at)
+        if isinstance(node, Load):
+            stored = at.vector(node.buffer.stored) if varies else node.buffer.stored
+            place = f"({self.pointer(node.buffer, first)}) <{{alignment = {BYTES[node.type]}}}>"
+            loaded = self.emit(f'"llvm.load"{place} : (!llvm.ptr) -> {stored}')
+            return loaded if stored == type else self.emit(f"arith.trunci {loaded} : {stored} to {type}")
+        if not varies:
+            return self.index(first)
+        steps = self.emit(f"arith.constant dense<{[lane * (stride or 0) for lane in range(at.lanes)]}> : {type}")
+        firsts = self.emit(f"vector.broadcast {self.index(first)} : index to {type}")
+        return self.emit(f"arith.addi {firsts}, {steps} : {type}")
+
+    def pointer(self, buffer: Buffer, address: Affine) -> str:
+        """Bare pointers, since memrefs take the compiler several times as long to lower."""
+        pointer = buffer.name
+        if address.terms:
+            offset = self.emit(f"arith.index_cast {self.index(Affine(0, address.terms))} : index to i64")
+            pointer = self.emit(
+                f"llvm.getelementptr {pointer}[{offset}] : (!llvm.ptr, i64) -> !llvm.ptr, {buffer.stored}"
+            )
+        if address.constant:
+            pointer = self.emit(
+                f"llvm.getelementptr {pointer}[{address.constant}] : (!llvm.ptr) -> !llvm.ptr, {buffer.stored}"
+            )
+        return pointer
+
+    def allocate(self, buffer: Buffer, contents: str | None = None) -> None:
+        """Puts a buffer on the stack."""
+        size = self.emit(f"arith.constant {buffer.size} : i64")
+        layout = f"alignment = 64, elem_type = {buffer.stored}"
+        self.lines.append(f'{buffer.name} = "llvm.alloca"({size}) <{{{layout}}}> : (i64) -> !llvm.ptr')
+        if contents:
+            type = f"vector<{buffer.size}x{buffer.stored}>"
+            self._put(self.emit(f"arith.constant {contents} : {type}"), type, buffer, Affine())
 
     def store(self, store: Store, value: str, at: Position) -> None:
         """Stores the vector `value`."""
@@ -197,9 +218,12 @@ class Writer:
         if buffer.stored != buffer.type:
             value = self.emit(f"arith.extui {value} : {at.vector(buffer.type)} to {type}")
         if stride == 1:
-            self.lines.append(f"vector.store {value}, {buffer.name}[{self.index(address)}] : {buffer.memref}, {type}")
+            self._put(value, type, buffer, address)
             return
         for lane in range(at.lanes):
             element = self.emit(f"vector.extract {value}[{lane}] : {buffer.stored} from {type}")
-            place = self.index(address + lane * stride)
-            self.lines.append(f"memref.store {element}, {buffer.name}[{place}] : {buffer.memref}")
+            self._put(element, buffer.stored, buffer, address + lane * stride)
+
+    def _put(self, value: str, type: str, buffer: Buffer, address: Affine) -> None:
+        operands = f"({value}, {self.pointer(buffer, address)}) <{{alignment = {BYTES[buffer.type]}}}>"
+        self.lines.append(f'"llvm.store"{operands} : ({type}, !llvm.ptr) -> ()')
