@@ -57,7 +57,7 @@ class Ansatz:
         """The inverse of `variables`."""
         return {name: value * self._sizes[name] if name in self._sizes else value for name, value in variables.items()}
 
-    def weights(self, variables: Mapping[str, jax.Array]) -> Weights:
+    def weights(self, variables: Mapping[str, Any]) -> Weights:
         return {name: variables[NETWORK + name] for name in self.network.weights}
 
     def constants(self, state: Mapping[str, jax.Array], variables: Variables) -> Constants:

@@ -142,7 +142,7 @@ class _Step:
         objective, state = self.objective, call.state
         whole = [(group, group.tiles(state, sum(group.sizes))[1](np.int32(0))) for group in objective.groups]
         found, weighted, jacobians = zip(*(self._rows(call, *pair) for pair in whole), strict=True)
-        losses = sum(group.losses(state, tile, own) for (group, tile), own in zip(whole, found, strict=True))
+        losses = jnp.asarray(sum(g.losses(state, tile, own) for (g, tile), own in zip(whole, found, strict=True)))
         residuals, jacobian = jnp.concatenate(weighted), jnp.concatenate(jacobians)
         shift, factor = self._factorise(call, jacobian @ jacobian.T)
 
@@ -162,7 +162,7 @@ class _Step:
     def _choose(
         self, call: Call, losses: jax.Array, slope: jax.Array, shift: jax.Array, steps: jax.Array, found: jax.Array
     ) -> tuple[Arrays, Arrays]:
-        """Take the best of the `steps`, whose losses are `found`. A failed factorisation gives NaN, and is a refusal."""
+        """Take the best of the `steps`, whose losses are `found`. NaN, from a failed factorisation, is a refusal."""
         promised = jnp.sum(steps[0] * (shift * steps[0] - slope))
         # The damping falls fast if the first attempt gave half of what was promised, and rises if none did.
         factors = np.geomspace(0.25, 1.0, self.attempts).tolist() if self.attempts > 1 else [0.4]

@@ -60,6 +60,7 @@ class Network(abc.ABC):
     """A network fitted to a problem: from points (n, coordinates) to real outputs (n, outputs)."""
 
     weights: dict[str, np.ndarray]
+    identity: str  # what, beside their shapes, gives the weights their meaning
 
     def __init__(self, middle: np.ndarray, radius: np.ndarray) -> None:
         self._middle, self._radius = middle, radius
@@ -69,7 +70,7 @@ class Network(abc.ABC):
 
     def jets(self, weights: Weights, x: jax.Array, operators: Sequence[Operator]) -> ByOperator:
         return {
-            operator: sum(c * differentiate(lambda x: self(weights, x), index)(x) for index, c in operator)
+            operator: jnp.asarray(sum(c * differentiate(lambda x: self(weights, x), i)(x) for i, c in operator))
             for operator in operators
         }
 
@@ -133,16 +134,19 @@ class Perceptron(Network):
         self._frequencies = np.tile(2 * np.pi * turns * (radius / np.ptp(system._box, axis=1))[:, None], 2)
         self._phases = np.repeat([0, np.pi / 2], turns.shape[1])
 
+        activation = getattr(mlp.activation, "__name__", type(mlp.activation).__name__)
+        self.identity = f"{activation} {self._frequencies.round(6).tolist()}"
+
         features = self._plain.shape[1] + len(self._phases)
         sizes = [features, *[mlp.width] * mlp.depth, system._outputs // (1 + mlp.complex_weights)]
         self.weights = {}
         for layer, shape in enumerate(itertools.pairwise(sizes)):
             # Biases spread the first layer's units over the domain. A small last layer starts near the offset.
             gain, spread = (1, 1) if layer == 0 else (0.1, 0) if layer == mlp.depth else (1, 0.3)
-            for name, size, limit in ("kernel", shape, gain * np.sqrt(3 / shape[0])), ("bias", shape[1], spread):
-                drawn = random.uniform(-limit, limit, size)
+            for name, extent, limit in ("kernel", shape, gain * np.sqrt(3 / shape[0])), ("bias", shape[1:], spread):
+                drawn = random.uniform(-limit, limit, extent)
                 if mlp.complex_weights:  # mostly real, to start far from the poles of the activation
-                    drawn = drawn + 0.2j * random.uniform(-limit, limit, size)
+                    drawn = drawn + 0.2j * random.uniform(-limit, limit, extent)
                 self.weights[f"layer_{layer}/{name}"] = drawn
 
     def __call__(self, weights: Weights, x: jax.Array) -> jax.Array:
@@ -204,7 +208,7 @@ class Perceptron(Network):
 
 def _times(z: jax.Array, matrix: np.ndarray) -> jax.Array:
     """`z @ matrix` for a few coordinates, in elementwise operations that fuse with what follows."""
-    return sum(z[:, axis, None] * row.astype(z.dtype) for axis, row in enumerate(matrix))  # type: ignore[return-value]
+    return jnp.asarray(sum(z[:, axis, None] * row.astype(z.dtype) for axis, row in enumerate(matrix)))
 
 
 def _key(operator: Operator) -> _jets.Key:
@@ -224,6 +228,7 @@ class FlaxNetwork(Network):
         super().__init__(middle, radius)
         if not isinstance(module, nnx.Module | linen.Module):
             raise PinnionError(f"`network` must be a train.MLP, or a Flax NNX or Linen module, not {module!r:.60}.")
+        self.identity = type(module).__name__
         example, fields = np.zeros((3, len(middle))), len(system._axes)
         inputs = {"x": Array(example.shape[1:], "float64", rows=True)}
         with blamed(inputs):
@@ -243,7 +248,7 @@ class FlaxNetwork(Network):
                 f"{fields} complex outputs or {2 * fields} real ones" if system._complex else f"{fields} real outputs"
             )
             raise PinnionError(
-                f"The network maps 3 points to {found.dtype}{list(found.shape)}, but this problem needs {need} for each."
+                f"The network maps 3 points to {found.dtype}{list(found.shape)}, but each point needs {need}."
             )
 
     def __call__(self, weights: Weights, x: jax.Array) -> jax.Array:

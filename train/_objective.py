@@ -228,27 +228,10 @@ class Objective:
         before = np.int32(0)
         for group in self.groups:
             tiles, tile = group.tiles(call.state, self.rows(group, call.family))
-            first, stride = (jax.lax.rem(call.work[0] + before, call.work[1]), call.work[1]) if shared else (0, 1)
+            # Each group starts at another worker, so that small ones do not all fall to the first.
+            share = (jax.lax.rem(call.work[0] + before, call.work[1]), call.work[1]) if shared else (0, 1)
+            total = _add_tiles(total, functools.partial(of_tile, group), tile, tiles, *share)
             before += tiles
-            # Traced once, though it is needed first for its shapes and then in the loop.
-            one = jax.jit(lambda tile, group=group: of_tile(group, tile), inline=True)
-            if tiles == 1:  # no loop, so a GPU need not read a condition back
-                found = one(tile(np.int32(0)))
-                found = (
-                    jax.tree.map(lambda leaf, first=first: jnp.where(first == 0, leaf, 0), found) if shared else found
-                )
-                total = found if total is None else jax.tree.map(jnp.add, total, found)
-                continue
-            if total is None:
-                total = jax.tree.map(jnp.zeros_like, one.eval_shape(tile(np.int32(0))))
-            _, total = jax.lax.while_loop(
-                lambda carry, tiles=tiles: carry[0] < tiles,
-                lambda carry, one=one, tile=tile, stride=stride: (
-                    carry[0] + stride,
-                    jax.tree.map(jnp.add, carry[1], one(tile(carry[0]))),
-                ),
-                (jnp.asarray(first, jnp.int32), total),
-            )
         return total
 
     def value(self, call: Call, variables: Variables, *, shared: bool = True) -> jax.Array:
@@ -284,3 +267,20 @@ class Objective:
         belongs = jnp.broadcast_to(np.array([r is region for r in group.regions]), (len(x), len(group.regions)))
         tile = Tile(x, belongs, jnp.ones((len(x), group.width), x.dtype), data)
         return jnp.sum(group.residuals(state, self.ansatz.variables(state), tile) ** 2, 1)
+
+
+def _add_tiles(
+    total: Any, of_tile: Callable[[Tile], Any], tile: Callable[[Any], Tile], tiles: int, first: Any, stride: Any
+) -> Any:
+    """`total`, which may be None, plus `of_tile` for the tiles `first`, `first + stride` and so on."""
+    if tiles == 1:  # no loop, so that a GPU need not read a condition back
+        found = jax.tree.map(lambda leaf: jnp.where(first == 0, leaf, 0), of_tile(tile(np.int32(0))))
+        return found if total is None else jax.tree.map(jnp.add, total, found)
+    one = jax.jit(of_tile, inline=True)  # traced once, for both its shapes and the loop
+    if total is None:
+        total = jax.tree.map(jnp.zeros_like, one.eval_shape(tile(np.int32(0))))
+
+    def add(carry: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+        return carry[0] + stride, jax.tree.map(jnp.add, carry[1], one(tile(carry[0])))
+
+    return jax.lax.while_loop(lambda carry: carry[0] < tiles, add, (jnp.asarray(first, jnp.int32), total))[1]

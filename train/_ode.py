@@ -61,6 +61,7 @@ class ODE(System):
         self.parameters = {str(k): numbers(v, f"The parameter {k}") for k, v in (parameters or {}).items()}
         self.unknowns = {str(k): numbers(v, f"The unknown {k}") for k, v in (unknowns or {}).items()}
         self._check_f()
+        self._rates = jax.jit(jax.vmap(self._rate, (0, 0, None)))
 
         def equation(xp: ModuleType, x: Any, jets: Jets, constants: Constants, data: Any) -> list[jax.Array]:
             return [jets[0][SLOPE] - self._rate(jets[0][VALUE], x[0], constants)]
@@ -85,6 +86,7 @@ class ODE(System):
                     name="observation",
                     role="observation",
                     terms={"observation": width},
+                    box=self._box,
                     points=points,
                     data={"values": values},
                     operators=(VALUE,),
@@ -131,20 +133,27 @@ class ODE(System):
     def _present(self, outputs: jax.Array) -> jax.Array:
         return self._fields(outputs).reshape(*outputs.shape[:-1], *self._u0.shape)
 
+    def _rates_near_start(self, amplitude: np.ndarray | float) -> np.ndarray:
+        """At some fixed times, and states within `amplitude` of the first."""
+        random = np.random.default_rng(0)
+        states = self._as_outputs(self._u0.ravel()) + amplitude * random.uniform(-1, 1, (64, self._outputs))
+        with jax.enable_x64():
+            ts = self._regions[0].uniform(random, 64)[:, 0]
+            return np.asarray(self._rates(states, ts, self.unknowns | self.parameters))
+
+    def _identity(self) -> str:
+        return " ".join([str(self), *(f"{rate:.5g}" for rate in self._rates_near_start(0.1)[0])])
+
     def _scales(self) -> Scales:
         """A variable's amplitude is how far its first rate would carry it, or its own size if that is less."""
         start, span = self._as_outputs(self._u0.ravel()), np.ptp(self._box)
-        random = np.random.default_rng(0)
-        ts, noise = random.uniform(*self._box[0], 64), random.uniform(-1, 1, (64, start.size))
-        rates = jax.jit(jax.vmap(lambda outputs, t: self._rate(outputs, t, self.unknowns | self.parameters)))
 
         def size(outputs: np.ndarray) -> np.ndarray:
             fields = np.nan_to_num(outputs, posinf=0, neginf=0).reshape(len(outputs), self._u0.size, -1)
             return np.repeat(np.sqrt(np.mean(np.sum(fields**2, 2), 0)), 1 + self._complex)
 
         def travel(amplitude: np.ndarray) -> np.ndarray:
-            with jax.enable_x64():
-                return span * size(np.asarray(rates(start + amplitude * noise, ts)))
+            return span * size(self._rates_near_start(amplitude))
 
         own, first = size(start[None]), travel(0 * start)
         amplitude = np.where((own > 0) & ((first == 0) | (first > own)), own, first)

@@ -38,7 +38,7 @@ class Sampler(abc.ABC):
 
 @dataclass(frozen=True)
 class Grid(Sampler):
-    """A regular grid that includes the ends, with a spacing of at most `step`: one number, or one for each coordinate."""
+    """A regular grid, ends included, with a spacing of at most `step`: one number, or one for each coordinate."""
 
     step: float | Sequence[float]
 

@@ -118,7 +118,7 @@ class Problem(System):
         translator = _symbolic.Translator(self.coordinates, self._box, found, constants, self._complex)
         parts = {name: translator.components(whole, name) for name, whole in expressions.items()}
         interior = {name: parts[name] for name, given in listed[0] if not isinstance(given, Residual | Observed)}
-        self._regions = [self._symbolic(translator, INTERIOR, "equation", interior, box=self._box)] if interior else []
+        self._regions = [self._jet_region(translator, INTERIOR, "equation", interior, self._box)] if interior else []
         for name, given in self._written.items():
             if isinstance(given, Residual):
                 self._regions.append(self._function(name, given, name in dict(listed[0])))
@@ -126,7 +126,7 @@ class Problem(System):
                 self._regions.append(self._observed(translator, name, parts[name], given))
             elif name not in interior:
                 box = translator.face(parts[name])
-                self._regions.append(self._symbolic(translator, name, "condition", {name: parts[name]}, box=box))
+                self._regions.append(self._jet_region(translator, name, "condition", {name: parts[name]}, box))
 
     def _check_symbols(self, expressions: Mapping[str, sp.Expr]) -> None:
         known = {*self.coordinates, *self.unknowns, *self.parameters}
@@ -142,19 +142,21 @@ class Problem(System):
         if unused := sorted(set(self.unknowns) - used):
             raise PinnionError(f"The unknown {unused[0]} is in no equation or condition, so nothing can determine it.")
 
-    def _symbolic(
+    def _jet_region(
         self,
         translator: _symbolic.Translator,
         name: str,
         role: Literal["equation", "condition", "observation"],
         parts: Mapping[str, list[sp.Expr]],
-        **where: Any,
+        box: np.ndarray,
+        observed: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> JetRegion:
         what = " or ".join(parts)
-        compiled = translator.compile([part for term in parts.values() for part in term], what, where.get("box"))
+        compiled = translator.compile([part for term in parts.values() for part in term], what, box)
         terms = {term: len(components) for term, components in parts.items()}
-        region = JetRegion(name=name, role=role, terms=terms, **({"data": {}} | where), **compiled)
-        corners = region.points if region.box is None else region.box.T
+        points, data = (observed[0], {"values": observed[1]}) if observed else (None, {})
+        region = JetRegion(name=name, role=role, terms=terms, box=box, points=points, data=data, **compiled)
+        corners = box.T if points is None else points
         for site in region.sites:
             check_points(site(np, corners), f"{what} ({self._describe(next(iter(parts)))})", self)
         return region
@@ -185,22 +187,23 @@ class Problem(System):
                 )
         filled = [columns.get(key, ends.mean()) for key, ends in zip(self.coordinates, self._box, strict=True)]
         points = check_points(np.stack([np.broadcast_to(column, values.shape) for column in filled], 1), name, self)
-        data = {"values": np.stack([values.real, values.imag], 1)[:, : len(parts)]}
-        return self._symbolic(translator, name, "observation", {name: parts}, points=points, data=data)
+        reals = np.stack([values.real, values.imag], 1)[:, : len(parts)]
+        return self._jet_region(translator, name, "observation", {name: parts}, self._box, (points, reals))
 
     def _function(self, name: str, given: Residual, is_equation: bool) -> FunctionRegion:
         points = check_points(given.points, name, self)
         is_dict = isinstance(given.data, Mapping)
         columns = given.data if is_dict else {} if given.data is None else {"values": given.data}
-        data = {str(key): numbers(column, f"The data of {name}") for key, column in columns.items()}
-        for key, column in data.items():
-            if column.shape[:1] != points.shape[:1]:
+        data = {}
+        for key, column in columns.items():
+            found = numbers(column, f"The data of {name}")
+            if found.shape[:1] != points.shape[:1]:
                 raise PinnionError(
-                    f"{name} has {len(points)} points, but its data{f' {key!r}' * is_dict} has shape {column.shape}. "
+                    f"{name} has {len(points)} points, but its data{f' {key!r}' * is_dict} has shape {found.shape}. "
                     "Give a row for each point."
                 )
-            if np.asarray(original := {str(k): v for k, v in columns.items()}[key]).dtype.kind in "biu":
-                data[key] = np.asarray(original).astype(np.int32)
+            is_index = np.asarray(column).dtype.kind in "iu" and np.abs(found).max(initial=0) < 2**31
+            data[str(key)] = found.astype(np.int32) if is_index else found
 
         def raw(outputs: Callable[..., Any], point: jax.Array, constants: Constants, row: Mapping[str, Any]) -> Any:
             def u(at: Any) -> Any:
@@ -228,6 +231,7 @@ class Problem(System):
             name=name,
             role="equation" if is_equation else "condition",
             terms={name: shape.size * (1 + (shape.dtype.kind == "c"))},
+            box=self._box,
             points=points,
             data=data,
             residual=lambda *given: as_reals(raw(*given)),
@@ -253,7 +257,8 @@ class Problem(System):
         for region in self._regions:
             places = [
                 f"{name} = {low:g}" if low == high else f"{low:g} <= {name} <= {high:g}"
-                for name, (low, high) in zip(self.coordinates, () if region.box is None else region.box, strict=False)
+                for name, (low, high) in zip(self.coordinates, region.box, strict=True)
+                if region.points is None
             ]
             lines += [
                 f"{term}: {self._describe(term)}{'  for ' * bool(places)}{', '.join(places)}" for term in region.terms

@@ -57,7 +57,7 @@ def program(
         scaling: whether to make coordinates, fields and residuals dimensionless.
         derivatives: whether to add the entry points `jvp`, `vjp` and `jacobian`, along the coordinates.
     """
-    options = {"weights": weights, "balance": balance, "batch": batch, "scaling": scaling}
+    options: dict[str, Any] = {"weights": weights, "balance": balance, "batch": batch, "scaling": scaling}
     return Setup(problem, network=network, optimizer=optimizer, points=points, dtype=dtype, seed=seed, **options).whole(
         derivatives
     )
@@ -119,7 +119,6 @@ class Setup:
         for region in problem._regions:
             found = own if own is not None and region.name == INTERIOR else region.points
             if found is None:
-                assert region.box is not None
                 found = points.draw(region.box, random, region.name == INTERIOR)
                 self.drawn += [region] if np.ptp(region.box, axis=1).any() else []
             self.state[POINTS + region.name] = self.ansatz.cast(found)
@@ -212,7 +211,9 @@ class Setup:
             "problem": str(problem).splitlines(),
             "notes": self.notes,
         } | ({} if equations in self.drawn else {"geometry": POINTS + equations.name})
-        identity = hashlib.sha256(" ".join([str(problem), *sizes]).encode()).hexdigest()
+        identity = hashlib.sha256(
+            " ".join([problem._identity(), self.ansatz.network.identity, *sizes]).encode()
+        ).hexdigest()
         return Program(dict(self.state if state is None else state), entries, identity, metadata)
 
     def whole(self, derivatives: bool, state: Mapping[str, np.ndarray] | None = None) -> Program:

@@ -34,7 +34,7 @@ class Region:
     name: str
     role: Literal["equation", "condition", "observation"]
     terms: Mapping[str, int]  # how many real residuals each term has at a point
-    box: np.ndarray | None = None  # (coordinates, 2); both ends are equal for a coordinate that is fixed
+    box: np.ndarray  # (coordinates, 2); both ends are equal for a coordinate that is fixed
     points: np.ndarray | None = None
     data: Mapping[str, np.ndarray]  # a row for each point
 
@@ -42,13 +42,17 @@ class Region:
     def width(self) -> int:
         return sum(self.terms.values())
 
+    def uniform(self, random: np.random.Generator, n: int) -> np.ndarray:
+        return random.uniform(self.box[:, 0], self.box[:, 1], (n, len(self.box)))
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class JetRegion(Region):
     """Terms whose derivatives are known beforehand, so that they can be pushed through the network together.
 
     A site is a place where the fields are evaluated: the point itself, or the far side for a periodic condition.
-    `residual(xp, x, jets, constants, data)` gives a list of arrays, `width` numbers in all for each point; `xp` is `numpy` or `jax.numpy`.
+    `residual(xp, x, jets, constants, data)` gives a list of arrays, `width` numbers in all for each point;
+    `xp` is `numpy` or `jax.numpy`.
     """
 
     operators: tuple[Operator, ...]
@@ -93,6 +97,10 @@ class System(abc.ABC):
     @property
     def _outputs(self) -> int:
         return len(self._axes) * (1 + self._complex)
+
+    def _identity(self) -> str:
+        """Text that differs between problems, so that one's checkpoint is not taken for another's."""
+        return str(self)
 
     @abc.abstractmethod
     def _scales(self) -> Scales: ...

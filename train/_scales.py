@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,8 +37,7 @@ def _probe(system: System, region: Region) -> Probe:
     random = np.random.default_rng(0)
     size, outputs = len(system._box), system._outputs
     if region.points is None:
-        assert region.box is not None
-        rows, x = np.arange(0), random.uniform(*region.box.T, (SAMPLES, size))
+        rows, x = np.arange(0), region.uniform(random, SAMPLES)
     else:
         rows = np.linspace(0, len(region.points) - 1, SAMPLES).round().astype(int)
         x = region.points[rows]
@@ -49,7 +49,7 @@ def _probe(system: System, region: Region) -> Probe:
 
     if isinstance(region, FunctionRegion):
 
-        def at_point(offset: jax.Array, amplitude: jax.Array, k: jax.Array, phase: jax.Array, *row: jax.Array):
+        def at_point(offset: jax.Array, amplitude: jax.Array, k: jax.Array, phase: jax.Array, *row: Any) -> jax.Array:
             def trial(at: jax.Array) -> jax.Array:
                 return offset + amplitude * jnp.sin(k @ at + phase)
 
@@ -109,21 +109,18 @@ def _offsets(system: System, probes: dict[Region, Probe]) -> np.ndarray:
 
 def _amplitudes(probes: dict[Region, Probe], offset: np.ndarray, fields: np.ndarray) -> np.ndarray:
     """Fields that a term drives directly come first, and then those that they drive in turn."""
-    columns = [
-        (lambda amplitude, probe=probe, column=column: probe(offset, amplitude @ fields)[:, column])
-        for region, probe in probes.items()
-        for column in range(region.width)
+    units, found = np.eye(len(fields)), np.zeros(len(fields))
+    columns, noise = [], []
+    for region, probe in probes.items():
+        columns += [functools.partial(_column, probe, column, offset, fields) for column in range(region.width)]
+        # Rounding leaves a little of a condition that the offset meets exactly; that drives nothing.
+        rounding = probe(offset * (1 + 1e-15), 0 * offset) - probe(offset, 0 * offset)
+        noise += [1e3 * _rms(column) for column in rounding.T]
+    # A residual holds a field if taking that one away changes it. All are large, so that no product of them vanishes.
+    large = np.full(len(fields), 1e9)
+    holds = [
+        [f for f, unit in enumerate(units) if not np.array_equal(fn(large), fn(large * (1 - unit)))] for fn in columns
     ]
-    units = np.eye(len(fields))
-    rest = units[0] * 0
-    # Rounding leaves a little of a condition that the offset meets exactly; that drives nothing.
-    noise = [
-        1e3 * _rms(probe(offset * (1 + 1e-15), 0 * offset)[:, column] - probe(offset, 0 * offset)[:, column])
-        for region, probe in probes.items()
-        for column in range(region.width)
-    ]
-    holds = [[f for f, unit in enumerate(units) if _differs(fn(1e9 + rest), fn(1e9 * (1 - unit)))] for fn in columns]
-    found = rest.copy()
     while not found.all():
         alone: dict[int, list[float]] = {}
         coupled: dict[int, list[float]] = {}
@@ -141,8 +138,8 @@ def _amplitudes(probes: dict[Region, Probe], offset: np.ndarray, fields: np.ndar
     return found
 
 
-def _differs(a: np.ndarray, b: np.ndarray) -> bool:
-    return not (np.isfinite(a).all() and np.array_equal(a, b))
+def _column(probe: Probe, column: int, offset: np.ndarray, fields: np.ndarray, amplitude: np.ndarray) -> np.ndarray:
+    return probe(offset, amplitude @ fields)[:, column]
 
 
 def _balance(fn: Callable[..., np.ndarray], found: np.ndarray, unit: np.ndarray, base: np.ndarray) -> float | None:

@@ -136,8 +136,7 @@ def _held_out(setup: Setup, model: Model) -> dict[str, float]:
     trained = {POINTS + region.name: state[POINTS + region.name] for region in setup.drawn}
     rounds = []
     for _ in range(math.ceil(HELD_OUT_POINTS / max(map(len, trained.values()), default=math.inf))):
-        boxes = [region.box for region in setup.drawn if region.box is not None]
-        model.set_state({n: random.uniform(*b.T, x.shape) for (n, x), b in zip(trained.items(), boxes, strict=True)})
+        model.set_state({POINTS + r.name: r.uniform(random, len(trained[POINTS + r.name])) for r in setup.drawn})
         rounds.append(_losses(model))
     model.set_state(trained)
     return {term: statistics.fmean(found[term] for found in rounds) for region in setup.drawn for term in region.terms}

@@ -19,6 +19,8 @@ from pinnion.train._regions import Constants, Jets, Operator, derivative
 
 Site = tuple[sp.Expr, ...]  # every coordinate of a place where fields are evaluated
 
+_SUBS = "For a derivative on a boundary, u(1, t).diff(x) is 0; write u(x, t).diff(x).subs(x, 1)."
+
 
 class Jet(sp.Function):
     """One derivative of one real output, as a function of its field's arguments."""
@@ -35,27 +37,26 @@ class Jet(sp.Function):
 
 @functools.cache
 def _jet(output: int, axes: tuple[int, ...], index: Index) -> Any:
-    return type(Jet)(f"jet_{output}_{axes}_{index}", (Jet,), {"output": output, "axes": axes, "index": index})
+    metaclass: Any = type(Jet)
+    return metaclass(f"jet_{output}_{axes}_{index}", (Jet,), {"output": output, "axes": axes, "index": index})
 
 
 def expression(written: Any, name: str) -> sp.Expr:
     """The expression that must vanish."""
     if isinstance(written, bool | np.bool_ | sp.logic.boolalg.BooleanAtom):
         raise PinnionError(
-            f"{name} is just {bool(written)}: SymPy decided it before it got here. Write sp.Eq(a, b), not a == b. For a "
-            "derivative on a boundary, u(1, t).diff(x) is 0; write u(x, t).diff(x).subs(x, 1)."
+            f"{name} is just {bool(written)}: SymPy has already decided it. Write sp.Eq(a, b), not a == b. {_SUBS}"
         )
     if isinstance(written, sp.Eq):
         written = written.lhs - written.rhs
     if not isinstance(written, sp.Expr | int | float) or getattr(written, "is_Matrix", False):
         raise PinnionError(
-            f"{name} must be one scalar sp.Eq, an expression that equals zero, or a train.Residual, not {written!r:.80}."
+            f"{name} must be one scalar sp.Eq, an expression equal to zero, or a train.Residual, not {written!r:.80}."
         )
     found = sp.sympify(written)
     if not found.atoms(AppliedUndef):
         raise PinnionError(
-            f"{name}, {found} = 0, holds no field. Use a function such as u = sp.Function('u') in it. For a derivative "
-            "on a boundary, u(1, t).diff(x) is 0; write u(x, t).diff(x).subs(x, 1)."
+            f"{name}, {found} = 0, holds no field. Use a function such as u = sp.Function('u') in it. {_SUBS}"
         )
     if found.has(sp.Integral):
         raise PinnionError(f"{name} holds an integral. Write it with a quadrature rule, in a train.Residual.")
@@ -158,7 +159,7 @@ class Translator:
         return tuple(given.get(axis, sp.Float(middle)) for axis, middle in enumerate(self.box.mean(1)))
 
     def face(self, components: Sequence[sp.Expr]) -> np.ndarray:
-        """The part of the domain on which a condition holds: a coordinate is fixed unless some field varies along it."""
+        """Where a condition holds: a coordinate is fixed unless some field varies along it."""
         jets = sorted(set().union(*(part.atoms(Jet) for part in components)), key=sp.default_sort_key)
         varying = set().union(*(jet.free_symbols for jet in jets))
         written = set().union(*(part.free_symbols for part in components))
@@ -170,7 +171,7 @@ class Translator:
                 box[axis] = min(fixed, default=box[axis].mean())
         return box
 
-    def compile(self, components: Sequence[sp.Expr], name: str, box: np.ndarray | None) -> dict[str, Any]:
+    def compile(self, components: Sequence[sp.Expr], name: str, box: np.ndarray) -> dict[str, Any]:
         """The `operators`, `sites` and `residual` of a `JetRegion` on `box`."""
         jets = sorted(set().union(*(part.atoms(Jet) for part in components)), key=sp.default_sort_key)
         if odd := [jet for jet in jets if jet.free_symbols - set(self.symbols) or any(a.has(Jet) for a in jet.args)]:
@@ -199,7 +200,7 @@ class Translator:
 
         return {
             "operators": tuple(sorted({operator for _, operator, _ in atoms.values()})),
-            "sites": tuple(self._mover(site, self.box if box is None else box) for site in sites),
+            "sites": tuple(self._mover(site, box) for site in sites),
             "residual": residual,
         }
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +43,7 @@ def adapt(objective: Objective, region: Region, every: int) -> list[Stage]:
         tiles = max(round(len(x) / (2 * rows)), 1)
         squares = functools.partial(objective.squares, state, region)
 
-        def move(tile: tuple[jax.Array, jax.Array]) -> jax.Array:
+        def move(tile: tuple[Any, jax.Array]) -> jax.Array:
             return _points.move_to_residual(state[KEY], [state[STEP], tile[0]], region.box, tile[1], squares)
 
         moving = np.arange(tiles, dtype=np.int32), x[-tiles * rows :].reshape(tiles, rows, -1)
