@@ -12,7 +12,7 @@ from pinnion.runtime import PinnionError
 from pinnion.runtime._checks import largest_error
 from pinnion.runtime._format import Array, to_stored
 
-from ._references import QUICK, rounding, sample
+from ._references import quick_options, rounding, sample
 from ._tracing import SAMPLE_ROWS
 
 
@@ -24,7 +24,7 @@ def require_independent_rows(
     noisy: bool = False,
 ) -> None:
     """Try `function(state, *inputs)` with other neighbours and, unless each row draws its own noise, alone."""
-    compiled = jax.jit(function, compiler_options=QUICK)
+    compiled = jax.jit(function, compiler_options=quick_options())
     inputs = [sample(array, SAMPLE_ROWS, seed) for seed, array in enumerate(arrays)]
 
     def run(change: Callable[[np.ndarray], np.ndarray], kept: slice) -> list[np.ndarray]:

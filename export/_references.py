@@ -6,6 +6,7 @@ moves when its inputs move by a rounding error. So an ill-conditioned function i
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -22,9 +23,29 @@ from ._tracing import SAMPLE_ROWS, TracedProgram
 _ROUNDINGS = {"float16": 8, "float32": 128, "float64": 4096}
 _SENSITIVITIES = 32
 _LOOP_STEPS = 2
-QUICK = {"xla_backend_optimization_level": 0}  # each function runs a few times, so its compilation is the cost
+_QUICK = {
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
 
 Slots = dict[str, np.ndarray]
+
+
+@functools.cache
+def quick_options() -> dict[str, Any]:
+    """XLA's options for a function that runs only a few times: it compiles five times sooner. Not every XLA has all."""
+    nothing = jax.jit(lambda x: x).lower(0)
+
+    def known(options: dict[str, Any]) -> bool:
+        try:
+            nothing.compile(options)
+        except jax.errors.JaxRuntimeError:
+            return False
+        return True
+
+    return _QUICK if known(_QUICK) else {name: value for name, value in _QUICK.items() if known({name: value})}
 
 
 def sample(array: Array, rows: int, seed: int = 0, *, signed: bool = False) -> np.ndarray:
@@ -104,7 +125,7 @@ class _Answers:
             arguments = [np.resize(held[slot], shape) for slot, shape in zip(function.inputs, shapes, strict=True)]
             if stage.name not in self._compiled:
                 lowered = jax.jit(jaxpr_as_fun(reference.jaxpr)).trace(*arguments).lower()
-                self._compiled[stage.name] = lowered.compile(QUICK)
+                self._compiled[stage.name] = lowered.compile(quick_options())
             results |= zip(function.outputs, map(np.array, self._compiled[stage.name](*arguments)), strict=True)
         return results
 
