@@ -16,7 +16,8 @@ _BARE = {
     "hip": ("hip:gfx90a", "hip:gfx942", "hip:gfx1100"),
 }
 _FORMS = r"(cpu|native):[\w.-]+|cuda:sm_\d{2,3}[af]?|hip:gfx[0-9a-f]{3,4}|vulkan|native|inline"
-_NEWEST_PTX = 80  # IREE refuses sm_90 and later; a driver compiles older PTX for a newer GPU
+# Those that IREE knows. Any other GPU gets the newest before it: a driver compiles older PTX for a newer GPU.
+_PTX = (60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 120, 121)
 
 
 def expand(targets: Iterable[str]) -> list[str]:
@@ -56,7 +57,9 @@ def flags(target: str) -> list[list[str]]:
     device = f"--iree-hal-target-device={backend}"
     if backend == "cuda":
         version = int(architecture.removeprefix("sm_").rstrip("af"))
-        return [[device, f"--iree-cuda-target=sm_{version if version < 90 else _NEWEST_PTX}"]]
+        if version < _PTX[0]:
+            raise PinnionError(f"IREE cannot compile for {target}. The oldest GPU that it supports is sm_{_PTX[0]}.")
+        return [[device, f"--iree-cuda-target=sm_{max(known for known in _PTX if known <= version)}"]]
     if backend == "hip":
         return [[device, f"--iree-rocm-target={architecture}"]]
     return [[device]]

@@ -71,8 +71,8 @@ def is_wide(jaxpr: Jaxpr) -> bool:
 
 def _apply(eqn: JaxprEqn, operands: list[Any]) -> Any:
     name, params = eqn.primitive.name, eqn.params
-    if name in REFUSED:
-        raise Refusal(*REFUSED[name])
+    if refused := _refused(eqn):
+        raise Refusal(*refused)
     if name in _WRAPPERS:
         return evaluate(params[_WRAPPERS[name]], *operands)
     if name in _CONTROL and any(map(_needs_rule, [eqn, *_inner(eqn)])):
@@ -170,7 +170,14 @@ def _needs_rule(eqn: JaxprEqn) -> bool:
     name = eqn.primitive.name
     if name in _conversions.RULES and all(jnp.issubdtype(dtype, jnp.floating) for dtype in _dtypes(eqn)):
         return False
-    return name in _RULES or name in REFUSED or name in ("scan", "cond", "custom_linear_solve") or _is_complex(eqn)
+    return name in _RULES or name in ("scan", "cond", "custom_linear_solve") or _is_complex(eqn) or bool(_refused(eqn))
+
+
+def _refused(eqn: JaxprEqn) -> tuple[str, str] | None:
+    name = eqn.primitive.name
+    if name.startswith("random_") and any("rbg" in str(dtype) for dtype in _dtypes(eqn)):
+        name = "rng_bit_generator"
+    return REFUSED.get(name)
 
 
 def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:

@@ -9,7 +9,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.extend.mlir.passmanager import PassManager
 
 from . import _elementwise
-from ._refusals import REFUSED, Refusal
+from ._refusals import Refusal
 
 stablehlo.register_stablehlo_passes()
 
@@ -31,7 +31,7 @@ def finish(module: ir.Module) -> str:
                 _hide_widening(operation)
             elif name == "stablehlo.reverse":
                 _reverse_as_signed(operation)
-            elif name in ("stablehlo.custom_call", "stablehlo.rng_bit_generator") or name.startswith("chlo."):
+            elif name == "stablehlo.custom_call" or name.startswith("chlo."):
                 _refuse(operation)
         return str(module.operation.get_asm(enable_debug_info=True))
 
@@ -138,4 +138,4 @@ def _refuse(operation: ir.Operation) -> None:
     attributes = operation.attributes
     what = f"the custom call {attributes['call_target_name']}" if "call_target_name" in attributes else operation.name
     lines = [(file, int(line)) for file, line in re.findall(r'"([^"]+)":(\d+)', str(operation.location))]
-    raise Refusal(*REFUSED.get(what.removeprefix("stablehlo."), (what, "Write it in plain jax.numpy")), lines)
+    raise Refusal(what, "Write it in plain jax.numpy", lines)

@@ -1,0 +1,28 @@
+"""Random programs give JAX's answers as artifacts. PINNION_SEEDS=100:200 tries other ones."""
+
+import os
+
+import jax
+import numpy as np
+import pytest
+from legalise_programs import program
+
+from pinnion import export, runtime
+
+SEEDS = range(*map(int, os.environ.get("PINNION_SEEDS", "0:40").split(":")))
+
+
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=pytest.mark.slow if seed > 3 else ()) for seed in SEEDS])
+def test_a_random_program(seed, build, device):
+    function, (x, i), layers = program(seed)
+    precision = np.finfo(x.dtype)
+    if device == "vulkan" and precision.bits == 64:
+        pytest.skip("the vulkan target is float32")
+    inputs = {"x": export.fixed(*x.shape, dtype=x.dtype), "i": export.fixed(*i.shape, dtype="int32")}
+    got = runtime.load(build(export.inference(function, inputs)), device=device)(x, i)
+    with jax.enable_x64(precision.bits == 64):
+        want = jax.jit(function).lower(x, i).compile({"xla_backend_optimization_level": 0})(x, i)
+    for name, value in want.items():
+        value = np.asarray(value)
+        tolerance = 256 * precision.eps * max(1, abs(value).max())
+        np.testing.assert_allclose(got[name], value, rtol=0, atol=tolerance, err_msg=f"{name} of {x.dtype} {layers}")

@@ -1,0 +1,86 @@
+"""GPU targets, compiled and not run: see `legalise_gpu`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from legalise_compare import normal
+from legalise_gpu import assert_sound
+
+from pinnion import export, train
+from pinnion.export import _targets
+
+TARGETS = ["cuda:sm_80", "hip:gfx90a", "hip:gfx942", "hip:gfx1100"]
+
+
+def weights(dtype, *shapes):
+    return [(normal(*shape) / shape[0] * (1 + 1j if "complex" in dtype else 1)).astype(dtype) for shape in shapes]
+
+
+def closure(dtype):
+    def model(w, x):  # sizes that suit a GPU's matrix units, which is where precision would be lost
+        return jnp.tanh(x @ w[0]) @ w[1]
+
+    return export.inference(model, {"x": export.rows(32, dtype=dtype)}, variables=weights(dtype, (32, 64), (64, 3)))
+
+
+def rnn(dtype):
+    def model(w, x):
+        def level(hidden, inputs):
+            hidden += jax.nn.sigmoid((inputs @ w[0]).real) * (jnp.tanh(inputs @ w[0] + hidden @ w[1]) - hidden)
+            return hidden, hidden
+
+        return jax.lax.scan(level, jnp.zeros((len(x), 16), dtype), x.swapaxes(0, 1))[1].swapaxes(0, 1)
+
+    return export.inference(
+        model, {"x": export.rows(60, 10, dtype=dtype)}, variables=weights(dtype, (10, 16), (16, 16))
+    )
+
+
+def pinn(dtype, optimizer=None):
+    is_complex = "complex" in dtype
+    problem = train.ODE(lambda u, t: jnp.cos(t) + (1j if is_complex else -1) * u, 1j if is_complex else 1.0, (0, 1))
+    network, real = train.MLP(16, 2, complex_weights=is_complex), np.finfo(dtype).dtype.name
+    return train.program(
+        problem, network=network, optimizer=optimizer or optax.adam(0.01), points=train.Random(100), dtype=real
+    )
+
+
+QUICK = {(rnn, "complex64", "hip:gfx942"), (closure, "float64", "cuda:sm_80")}
+COMPLEX = {closure: "complex64", rnn: "complex64", pinn: "complex128"}
+CASES = [
+    (model, dtype, target)
+    for model in COMPLEX
+    for dtype in ("float32", "float64", COMPLEX[model])
+    for target in TARGETS
+]
+
+
+@pytest.mark.parametrize(
+    ("model", "dtype", "target"),
+    [pytest.param(*case, marks=[] if case in QUICK else pytest.mark.slow) for case in CASES],
+)
+def test_it_compiles_at_full_precision(model, dtype, target, tmp_path, require):
+    require("readelf")
+    instructions = assert_sound(model(dtype), target, tmp_path)
+    assert any("f64" in name for name in instructions) or np.finfo(dtype).bits == 32
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["cuda:sm_80", "hip:gfx90a"])
+def test_gauss_newton_compiles_with_its_cholesky(target, tmp_path):
+    assert_sound(pinn("float64", train.GaussNewton()), target, tmp_path)
+
+
+@pytest.mark.slow
+def test_a_gpu_newer_than_iree_gets_ptx_that_assembles_for_it(tmp_path):
+    assert_sound(closure("float32"), "cuda:sm_90", tmp_path, ["sm_100", "sm_120"])
+
+
+@pytest.mark.parametrize(
+    ("target", "ptx"),
+    [("sm_75", "sm_75"), ("sm_86", "sm_86"), ("sm_90a", "sm_89"), ("sm_100", "sm_89"), ("sm_130", "sm_121")],
+)
+def test_the_ptx_is_never_newer_than_the_gpu(target, ptx):
+    assert f"--iree-cuda-target={ptx}" in _targets.flags(f"cuda:{target}")[0]

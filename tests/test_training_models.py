@@ -1,0 +1,58 @@
+"""The five models of examples/training: each follows Flax for five steps, learns, and compiles for CUDA and HIP."""
+
+import numpy as np
+import pytest
+from flax import nnx
+from legalise_gpu import assert_sound
+
+from pinnion import runtime
+
+slow = pytest.mark.slow
+MODELS = ["simple_rnn", "conv_mixer", "hyper_net", "ddim", "resnet"]
+
+
+def flax_steps(module, batches):
+    """The reports and the trained model, from the loop that Flax's own guide gives."""
+    model = nnx.clone(module.model)
+    optimizer = nnx.Optimizer(model, module.optimizer, wrt=nnx.Param)
+
+    def loss(model, *batch):
+        result = module.loss(model, *batch)
+        return result if isinstance(result, tuple) else (result, {})
+
+    @nnx.jit
+    def step(model, optimizer, *batch):
+        (value, metrics), gradient = nnx.value_and_grad(loss, has_aux=True)(model, *batch)
+        optimizer.update(model, gradient)
+        return {"loss": value, **metrics}
+
+    return [step(model, optimizer, *batch) for batch in batches], model
+
+
+@pytest.mark.parametrize("name", [MODELS[0], *(pytest.param(name, marks=slow) for name in MODELS[1:])])
+def test_it_follows_flax_and_learns(name, example, build, device):
+    module, random = example(f"training/{name}"), np.random.default_rng(0)
+    net = runtime.load(build(module.program, name), device=device)
+    batches = [module.batch(random) for _ in range(module.STEPS)]
+    expected, model = flax_steps(module, batches[:5])
+    for batch, report in zip(batches, expected, strict=False):
+        assert net.step(*batch) == pytest.approx({key: float(value) for key, value in report.items()}, rel=1e-4)
+    for group, kind in {"params": nnx.Param, "batch_stats": nnx.BatchStat}.items():
+        for path, variable in nnx.to_flat_state(nnx.state(model, kind)):
+            key = "/".join([group, *map(str, path)])
+            np.testing.assert_allclose(net.state[key], variable[...], rtol=1e-3, atol=1e-4, err_msg=key)
+    model.eval()
+    inputs = batches[0][: len(net.manifest.entries["predict"].inputs)]
+    np.testing.assert_allclose(net(*inputs), model(*inputs), rtol=1e-3, atol=1e-3)
+
+    last = [net.step(*batch) for batch in batches[5:]][-5:]
+    assert np.mean([report["loss"] for report in last]) < 0.3 * expected[0]["loss"]
+    for metric in last[0].keys() - {"loss"}:
+        assert np.mean([report[metric] for report in last]) > 0.95
+
+
+@slow
+@pytest.mark.parametrize("target", ["cuda:sm_80", "hip:gfx90a"])
+@pytest.mark.parametrize("name", MODELS)
+def test_it_compiles_for_a_gpu(name, target, example, tmp_path):
+    assert_sound(example(f"training/{name}").program, target, tmp_path)
