@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from pinnion.export import _build, _legalise, _stablehlo, _targets
-from pinnion.runtime._device import Device, parse
+from pinnion.runtime._device import open_device, parse
 from pinnion.runtime._format import Function
 from pinnion.runtime._module import Context, Module
 
@@ -33,7 +33,7 @@ def is_wide(arguments):
 
 def call(function, arguments, device, target=None):
     """The results of the compiled function, by name. It must leave its arguments as they were."""
-    backend, index = parse(device)
+    backend, _ = parse(device)
     if backend == "vulkan" and is_wide(arguments):
         pytest.skip("the vulkan target is float32")
     with jax.enable_x64(is_wide(arguments)):
@@ -42,7 +42,7 @@ def call(function, arguments, device, target=None):
     with tempfile.TemporaryDirectory() as folder:
         _stablehlo.write(Path(folder), main, _legalise.lower(jaxpr))
         text = _stablehlo.read(Path(folder), main)
-    opened = Device(backend, index)
+    opened = open_device(device)
     views = [opened.upload(np.array(argument, order="C")) for argument in arguments]
     for name in _targets.expand([target or backend]):  # a GPU's driver takes the first that is for it
         try:
