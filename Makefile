@@ -18,7 +18,7 @@ unexport PYTHONDONTWRITEBYTECODE
 ## Export the Poisson PINN for CPU, CUDA and HIP, train it without JAX, print its error and plot it.
 demo: install
 	"$(BIN)/pinnion" export examples/poisson.py:program -o $(DEMO) --target cpu:host,cuda,hip:gfx90a --overwrite
-	"$(BIN)/pinnion" train $(DEMO) --seconds 15
+	"$(BIN)/pinnion" train $(DEMO) --seconds 10
 	"$(BIN)/python" examples/poisson_error.py $(DEMO)
 	"$(BIN)/pinnion" plot $(DEMO) -o $(DEMO).png
 

@@ -2,7 +2,7 @@
 
     python examples/poisson_error.py artifacts/poisson
 
-Expected: a relative L2 error of about 1e-6 after 15 seconds of training.
+Expected: a relative L2 error below 1e-6 after 10 seconds of training.
 """
 
 import sys

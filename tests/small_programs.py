@@ -1,5 +1,8 @@
 """The smallest programs of each kind, for tests of what surrounds them."""
 
+import dataclasses
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -42,7 +45,8 @@ def decay(optimizer, points):
 
     t, u = sp.Symbol("t"), sp.Function("u")
     problem = train.Problem(equations=[sp.Eq(u(t).diff(t), -u(t))], conditions=[sp.Eq(u(0), 1)], domain={t: (0, 1)})
-    return train.program(problem, network=train.MLP(4, 1), optimizer=optimizer, points=points)
+    program = train.program(problem, network=train.MLP(4, 1), optimizer=optimizer, points=points)
+    return dataclasses.replace(program, entries={name: program.entries[name] for name in ("predict", "step")})
 
 
 def decay_by_adam():
@@ -55,3 +59,9 @@ def decay_by_gauss_newton():
     from pinnion import train
 
     return decay(train.GaussNewton(), train.Random(900))
+
+
+@functools.cache
+def built(build, name):
+    """The artifact of one of these programs, made once by the `build` fixture. Copy it before changing it."""
+    return build(globals()[name](), name, ["cpu:host"])

@@ -20,7 +20,7 @@ from pinnion.runtime import PinnionError, _checkpoint, _module
 
 @pytest.fixture(scope="module")
 def original(build):
-    return build(small_programs.supervised(), "supervised", ["cpu:host"])
+    return small_programs.built(build, "supervised")
 
 
 @pytest.fixture
@@ -152,7 +152,7 @@ def test_a_refused_checkpoint_leaves_the_model_as_it_was(artifact, build, tmp_pa
     before = net.state
     net.save(path)
     good = path.read_bytes()
-    other = build(small_programs.difference(), "difference", ["cpu:host"])
+    other = small_programs.built(build, "difference")
     for content, expected in [
         (good[:-4], "is damaged"),
         (flip(good, len(good) - 1), "wrong checksum"),

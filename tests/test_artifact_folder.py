@@ -71,8 +71,8 @@ def at_each_file_operation():
 
 
 @pytest.fixture(scope="module")
-def original(build):
-    folder = build(small_programs.supervised(), "net", HOST)
+def original(build, tmp_path_factory):
+    folder = shutil.copytree(small_programs.built(build, "supervised"), tmp_path_factory.mktemp("trained") / "net")
     net = runtime.load(folder)
     for _ in range(3):
         net.step(**small_programs.samples(9))
@@ -123,9 +123,9 @@ def test_export_discards_trained_state_only_when_asked():
     assert which_is(NET) == "new"
 
 
-def test_weights_that_were_set_by_hand_count_as_trained():
-    export.build(small_programs.supervised(), NET, targets=[], overwrite=True)
-    pinnion("rebuild", NET, "--target", *HOST)
+def test_weights_that_were_set_by_hand_count_as_trained(build):
+    shutil.copy(small_programs.built(build, "supervised") / "state.safetensors", NET)
+    _folder.require_replaceable(NET, overwrite=False)
     net = runtime.load(NET)
     net.set_state({name: array + 1 for name, array in net.state.items() if name.startswith("params/")})
     net.save(NET / "state.safetensors")

@@ -40,7 +40,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def difference(build):
-    return build(small_programs.difference(), "difference", ["cpu:host"])
+    return small_programs.built(build, "difference")
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +54,7 @@ def several(build):
 
 @pytest.fixture(scope="module")
 def supervised(build):
-    return build(small_programs.supervised(), "supervised", ["cpu:host"])
+    return small_programs.built(build, "supervised")
 
 
 def test_every_command_has_help():

@@ -22,27 +22,15 @@ FOREVER = ["--steps", "2000000000"]
 NET, UNBROKEN = Path("net"), Path("unbroken")
 
 
-@pytest.fixture(scope="module")
-def artifacts(build):
-    made = {}
-
-    def artifact(name):
-        if name not in made:
-            made[name] = build(getattr(small_programs, name)(), name, ["cpu:host"])
-        return made[name]
-
-    return artifact
-
-
 @pytest.fixture
-def fresh(artifacts, tmp_path, monkeypatch):
+def fresh(build, tmp_path, monkeypatch):
     """Puts two copies of an artifact in the working folder, and gives the options that train them."""
     monkeypatch.chdir(tmp_path)
     np.savez("data.npz", **small_programs.samples(30))
 
     def copy(name="supervised"):
-        shutil.copytree(artifacts(name), NET)
-        shutil.copytree(artifacts(name), UNBROKEN)
+        shutil.copytree(small_programs.built(build, name), NET)
+        shutil.copytree(small_programs.built(build, name), UNBROKEN)
         return DATA if name == "supervised" else []
 
     return copy

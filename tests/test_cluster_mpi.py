@@ -81,17 +81,17 @@ def workplace(require, tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def supervised(build):
-    return build(small_programs.supervised(), "supervised", ["cpu:host"])
+    return small_programs.built(build, "supervised")
 
 
 @pytest.fixture(scope="module")
 def decay_by_adam(build):
-    return build(small_programs.decay_by_adam(), "decay_by_adam", ["cpu:host"])
+    return small_programs.built(build, "decay_by_adam")
 
 
 @pytest.fixture(scope="module")
 def decay_by_gauss_newton(build):
-    return build(small_programs.decay_by_gauss_newton(), "decay_by_gauss_newton", ["cpu:host"])
+    return small_programs.built(build, "decay_by_gauss_newton")
 
 
 def assert_close(path, other, tolerance):

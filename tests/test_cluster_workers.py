@@ -71,7 +71,7 @@ print(json.dumps(peaks))
 
 @pytest.fixture(scope="module")
 def supervised(build):
-    return build(small_programs.supervised(), "supervised", ["cpu:host"])
+    return small_programs.built(build, "supervised")
 
 
 @pytest.fixture
@@ -117,7 +117,7 @@ def test_forked_workers_load_a_model_or_inherit_one(supervised):
 )
 def test_memory_is_flat_over_a_soak(supervised, build, calls, steps):
     """The bound is a quarter of a byte for each call of the long soak."""
-    pinn = build(small_programs.decay_by_adam(), "decay_by_adam", ["cpu:host"])
+    pinn = small_programs.built(build, "decay_by_adam")
     sizes = json.loads(run(sys.executable, "-c", SOAK, supervised, pinn, calls, steps).out)
     assert sizes[-1] - sizes[1] <= 256 * 1024, sizes
 
