@@ -23,10 +23,11 @@ _PATIENCE = 5.0  # seconds that a failed rank waits for the others to fail too
 
 class Job:
     def __init__(self, mpi: bool) -> None:
-        self.comm: Any = _world() if mpi else None
-        self.rank: int = self.comm.Get_rank() if mpi else 0
-        self.size: int = self.comm.Get_size() if mpi else 1
-        self._failures = self.comm.Dup() if mpi else None
+        self.comm: Any = None
+        self.rank, self.size = 0, 1
+        if mpi:
+            self.comm = world = _world()
+            self.rank, self.size, self._failures = world.Get_rank(), world.Get_size(), world.Dup()
 
     def everywhere(self, task: Callable[[], T]) -> list[T]:
         """Each rank's result. If the task fails on one, this raises on all."""

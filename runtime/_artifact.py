@@ -115,7 +115,7 @@ def _check_sense(manifest: Manifest) -> None:
     for name, entry in manifest.entries.items():
         if not entry.stages:
             raise ValueError(f"'{name}' has no stages")
-        if not all(group.functions for group in (*entry.stages, *entry.loops)):
+        if not all([stage.functions for stage in entry.stages] + [loop.functions for loop in entry.loops]):
             raise ValueError(f"a stage of '{name}' has no function")
         arrays += [*entry.inputs.items(), *entry.outputs.items(), *entry.values.items()]
         if any(stage.every < 1 for stage in entry.stages):

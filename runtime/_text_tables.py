@@ -244,7 +244,7 @@ def _numbered_header(path: str, rows: Sequence[list[str]], line: int) -> list[st
 
 def _columns(
     path: str, rows: Sequence[list[str]], lines: Sequence[int], header: _Line | None, names: Sequence[str] | None
-) -> list[Sequence[str]]:
+) -> list[tuple[str, ...]]:
     if header is not None and names is not None:
         width, model = max(_filled(names), min(len(names), _filled(rows[0]))), header.number
     else:
