@@ -7,8 +7,10 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from pinnion import runtime
+from pinnion.export import _tuning
 from pinnion.export._identifiers import prefix
 from pinnion.runtime import _checkpoint
 from pinnion.runtime._artifact import read_manifest
@@ -26,6 +28,13 @@ def run(*command, cwd=None):
     done = subprocess.run([str(word) for word in command], cwd=cwd, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[:4000]
     return done.stdout
+
+
+def inline_only(build, program, name):
+    """Builds the inline target alone, tracing no tile but the one that it uses."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_tuning, "tiles", lambda kind, family, cost: [(1, 1)])
+        return build(program, name, ["inline"])
 
 
 def call(host, artifact, *inputs, entry="predict", flags=("-O2",)):

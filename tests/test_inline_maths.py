@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from inline_hosts import TOOLS, call, run
+from inline_hosts import TOOLS, call, inline_only, run
 from jax import lax
 
 from pinnion import export
@@ -36,7 +36,7 @@ def dtype(request):
 @pytest.fixture(scope="module")
 def artifact(dtype, build):
     model = lambda x: {name: function(x) for name, (function, _, _) in FUNCTIONS.items()}  # noqa: E731
-    return build(export.inference(model, {"x": export.rows(dtype=dtype)}), f"maths_{dtype}", ["inline"])
+    return inline_only(build, export.inference(model, {"x": export.rows(dtype=dtype)}), f"maths_{dtype}")
 
 
 def assert_close(results, x, allowance=0):
@@ -91,7 +91,7 @@ def test_a_loop_over_points_vectorises(dtype, build, require, tmp_path):
     if "avx2" not in run("gcc", "-march=native", "-dM", "-E", "-x", "c", "/dev/null").lower():
         pytest.skip("needs AVX2")
     model = lambda x: lax.tanh(x) + lax.log1p(lax.exp(x)) + lax.max(x, x * x) * lax.expm1(x) + lax.log(x * x)  # noqa: E731
-    artifact = build(export.inference(model, {"x": export.rows(dtype=dtype)}), f"kin_{dtype}", ["inline"])
+    artifact = inline_only(build, export.inference(model, {"x": export.rows(dtype=dtype)}), f"kin_{dtype}")
     for host in ("c", "fortran"):
         require(TOOLS[host])
         report = tmp_path / host
@@ -99,6 +99,12 @@ def test_a_loop_over_points_vectorises(dtype, build, require, tmp_path):
             host,
             artifact,
             np.ones(1000),
-            flags=["-O3", "-march=native", "-finline-limit=1000", f"-fopt-info-vec-optimized={report}"],
+            flags=[
+                "-O3",
+                "-march=native",
+                "-finline-limit=1000",
+                "-fno-semantic-interposition",
+                f"-fopt-info-vec-optimized={report}",
+            ],
         )
         assert "loop vectorized" in report.read_text(), host

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen, nnx
-from inline_hosts import TOOLS, call
+from inline_hosts import TOOLS, call, inline_only
 
 from pinnion import export
 
@@ -40,7 +40,7 @@ def pointwise(request, build):
         x = np.linspace(-3, 3, 13, dtype=request.param)[:, None]
         answers = model(x), jacobian(model, x)
     program = export.inference(model, {"x": export.rows(1, dtype=request.param)}, derivatives=True)
-    return build(program, "pointwise", ["inline"]), x, *answers
+    return inline_only(build, program, "pointwise"), x, *answers
 
 
 def test_pointwise(pointwise, host):
@@ -53,7 +53,7 @@ def test_pointwise(pointwise, host):
 def real_network(request, build, example):
     model = getattr(example("real_networks"), request.param)()
     x = normal(16, {"eddy_stress": 27, "convection": 61}[request.param])
-    return build(export.inference(model, {"x": export.rows(x.shape[1])}), request.param, ["inline"]), x, model(x)
+    return inline_only(build, export.inference(model, {"x": export.rows(x.shape[1])}), request.param), x, model(x)
 
 
 def test_real_networks(real_network, host):
@@ -74,7 +74,7 @@ def test_published_outputs(name, host, build, example, shared_data):
 @pytest.fixture(scope="module")
 def column(build, example):
     module, x = example("column_rnn/model"), normal(5, 60, 10)
-    return build(module.program, "column", ["inline"]), x, module.net(x)
+    return inline_only(build, module.program, "column"), x, module.net(x)
 
 
 def test_column_rnn(column, host):
@@ -87,7 +87,7 @@ def test_a_linen_lstm_keeps_its_weights_off_the_stack(build, require):
     require("gcc")
     model, x = linen.RNN(linen.OptimizedLSTMCell(72)), normal(3, 6, 2)
     variables = jax.tree.map(lambda a: 0.2 * normal(*a.shape), jax.eval_shape(model.init, jax.random.key(0), x))
-    artifact = build(export.inference(model, {"x": export.rows(6, 2)}, variables=variables), "lstm", ["inline"])
+    artifact = inline_only(build, export.inference(model, {"x": export.rows(6, 2)}, variables=variables), "lstm")
     assert_matches(call("c", artifact, x)["y"], model.apply(variables, x))
 
 
@@ -104,7 +104,7 @@ def test_jacobians_of_several_inputs_and_outputs_through_a_loop(build, require):
         return {"h": h, "sums": sums.T}
 
     inputs = {"h": export.rows(3), "levels": export.rows(5, 2)}
-    artifact = build(export.inference(model, inputs, variables=weights, derivatives=True), "cell", ["inline"])
+    artifact = inline_only(build, export.inference(model, inputs, variables=weights, derivatives=True), "cell")
     h, levels = normal(4, 3), normal(4, 5, 2)
     one_row = lambda h, levels: jax.tree.map(lambda y: y[0], model(weights, h[None], levels[None]))  # noqa: E731
     expected = jax.vmap(jax.jacobian(one_row, (0, 1)))(h, levels)
@@ -126,7 +126,7 @@ def mixed(build):
     with jax.enable_x64(True):
         expected = model(variables, z, on)["w"]
     inputs = {"z": export.rows(2, dtype="complex128"), "on": export.rows(dtype="bool")}
-    return build(export.inference(model, inputs, variables=variables), "mixed", ["inline"]), z, on, expected
+    return inline_only(build, export.inference(model, inputs, variables=variables), "mixed"), z, on, expected
 
 
 def test_complex_integer_and_boolean_state(mixed, host):

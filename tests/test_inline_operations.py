@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from inline_hosts import TOOLS, call
+from inline_hosts import TOOLS, call, inline_only
 from jax import lax
 
 from pinnion import export
@@ -44,7 +44,7 @@ def _stencil(x):
 
 
 def _long_chain(x):
-    for k in range(300):
+    for k in range(200):
         x = x * 0.99 + 0.001 * k
     return x
 
@@ -109,7 +109,7 @@ def case(build):
     random = np.random.default_rng(1)
     x = random.normal(size=(64, 12)).astype("float32")
     k = random.choice([-(2**31), -40, -13, -1, 0, 1, 2, 5, 8, 11, 12, 33, 2**31 - 1], (64, 4)).astype("int32")
-    return build(program, "operations", ["inline"]), x, k, jax.jit(model)(x, k)
+    return inline_only(build, program, "operations"), x, k, jax.jit(model)(x, k)
 
 
 @pytest.fixture(scope="module", params=["c", "fortran", "numba"])

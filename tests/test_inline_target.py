@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from inline_hosts import STRICT, call, run
+from inline_hosts import STRICT, call, inline_only, run
 
 from pinnion import export
 from pinnion.export._inline import _maths
@@ -23,7 +23,7 @@ def varied(weights, x):
 @pytest.fixture(scope="module")
 def inline(build):
     program = export.inference(varied, {"x": export.rows(3)}, variables=WEIGHTS, derivatives=True)
-    return build(program, "varied", ["inline"]) / "inline"
+    return inline_only(build, program, "varied") / "inline"
 
 
 def test_two_units_of_c_and_cpp_link(inline, require, tmp_path):
@@ -108,7 +108,7 @@ def test_any_names_are_safe(build, require):
         }
 
     program = export.inference(model, dict.fromkeys(names, export.rows()), variables=variables)
-    artifact, inputs = build(program, "2nd model.v1", ["inline"]), np.random.default_rng(0).random((10, 4), "float32")
+    artifact, inputs = inline_only(build, program, "2nd model.v1"), np.random.default_rng(0).random((10, 4), "float32")
     for host in ("c", "fortran"):
         for name, result in call(host, artifact, *inputs).items():
             np.testing.assert_allclose(result, model(variables, *inputs)[name], atol=1e-5)
@@ -136,7 +136,7 @@ def test_a_row_that_needs_too_much_stack_is_refused(build):
     wide = np.ones((1, 20_000), "float32")
     program = export.inference(lambda w, x: jnp.tanh(x @ w) @ w.T, {"x": export.rows(1)}, variables=wide)
     with pytest.raises(PinnionError, match=r"needs 79 KiB of stack.*'native'"):
-        build(program, "wide", ["inline"])
+        inline_only(build, program, "wide")
 
 
 def test_layers_share_their_stack(build):
@@ -148,7 +148,7 @@ def test_layers_share_their_stack(build):
     program = export.inference(deep, {"x": export.rows(64)}, variables=np.eye(64, dtype="float32"))
     assert (
         f"about {2 * 64 * 4} bytes of stack"
-        in (build(program, "deep", ["inline"]) / "inline/deep_inline.h").read_text()
+        in (inline_only(build, program, "deep") / "inline/deep_inline.h").read_text()
     )
 
 
@@ -161,22 +161,24 @@ def test_the_build_catches_a_wrong_header(tanh, build, require, monkeypatch):
     require("gcc")
     monkeypatch.setattr(_maths, "_TANH_P", (1.001, *_maths._TANH_P[1:]))
     with pytest.raises(PinnionError, match="header disagrees with JAX: 'y' of 'predict'"):
-        build(tanh, "net", ["inline"])
+        inline_only(build, tanh, "net")
 
 
 def test_with_no_compiler_the_header_is_written_with_a_warning(tanh, build, monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("CC", raising=False)
     with pytest.warns(UserWarning, match="No C compiler"):
-        assert (build(tanh, "net", ["inline"]) / "inline/net_inline.h").is_file()
+        assert (inline_only(build, tanh, "net") / "inline/net_inline.h").is_file()
     monkeypatch.setenv("CC", "no-such-cc")
     with pytest.raises(PinnionError, match="CC=no-such-cc"):
-        build(tanh, "net", ["inline"])
+        inline_only(build, tanh, "net")
 
 
 def test_fixed_inputs_are_passed_whole(build, require, tmp_path):
     model = lambda u, dt: u + dt * jnp.roll(u, 1)  # noqa: E731
-    inline = build(export.inference(model, {"u": export.fixed(3), "dt": export.fixed()}), "step", ["inline"]) / "inline"
+    inline = (
+        inline_only(build, export.inference(model, {"u": export.fixed(3), "dt": export.fixed()}), "step") / "inline"
+    )
     (tmp_path / "main.c").write_text(
         '#include "step_inline.h"\n#include <stdio.h>\nint main(void) { float u[] = {1, 2, 4}, dt = 0.5f, y[3];\n'
         'step_eval(step_weights, u, &dt, y); printf("%g %g %g", y[0], y[1], y[2]); }\n'

@@ -13,7 +13,7 @@ from ._code import COMPARISONS, Array, Expr
 from ._routine import Routine
 from ._source import ATOM, LOOSE, Source, Text, bracket, infix, rows
 
-_SYMBOLS = {"lt": "<", "le": "<=", "eq": "==", "ne": "/=", "and": ".and.", "or": ".or.", "xor": ".neqv."}
+_SYMBOLS = {"lt": "<", "le": "<=", "eq": "==", "ne": "/=", "xor": ".neqv."}
 _CALLS = {"and": "iand", "or": "ior", "xor": "ieor", "not": "not", "shl": "shiftl", "shr": "shiftr", "sar": "shifta"}
 _CALLS |= {"rem": "mod", "fabs": "abs"} | {name: name for name in ("min", "sqrt", "sin", "cos", "tan", "atan2")}
 _KINDS = {"float32": "sp", "float64": "dp", "int8": "int8", "int16": "int16", "int32": "int32", "int64": "int64"}
@@ -24,6 +24,8 @@ _RESERVED = [
     *_NAMED,
     "int",
     "sign",
+    "both",
+    "either",
     "least_int32",
     "least_int64",
     "real32",
@@ -96,6 +98,9 @@ class Fortran(Source):
             return f"{bracket(args[0])} ** {bracket(args[1])}", LOOSE
         if op == "neg" or (op == "not" and type == "bool"):
             return ("-" if op == "neg" else ".not. ") + bracket(args[0]), LOOSE
+        if op in ("and", "or") and type == "bool":
+            self.helpers.add(helper := "both" if op == "and" else "either")
+            return f"{helper}({listed})", ATOM
         if op in COMPARISONS or type == "bool":
             return infix(_SYMBOLS[op], *args)
         return f"{_CALLS[op]}({listed})", ATOM

@@ -114,8 +114,8 @@ class _Reader:
     def _loop(self, op: Any, operands: list[Value], known: dict[Any, Value], ops: list[Op]) -> list[Value]:
         """A loop that carries only what it changes, and reads the rest from outside."""
         condition, body = (region.blocks[0] for region in op.regions)
-        returned = body.operations[len(body.operations) - 1].operands
-        carried = [k for k, argument in enumerate(body.arguments) if returned[k] != argument]
+        probes = [Value(operand.shape, operand.dtype) for operand in operands]
+        carried = [k for k, value in enumerate(self._inline(body, probes, known, [])) if value is not probes[k]]
 
         def renewed() -> list[Value]:
             return [Value(v.shape, v.dtype) if k in carried else v for k, v in enumerate(operands)]
