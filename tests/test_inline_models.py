@@ -91,6 +91,7 @@ def test_a_linen_lstm_keeps_its_weights_off_the_stack(build, require):
     assert_matches(call("c", artifact, x)["y"], model.apply(variables, x))
 
 
+@pytest.mark.slow
 def test_jacobians_of_several_inputs_and_outputs_through_a_loop(build, require):
     require("gcc")
     weights = {"a": 0.5 * normal(3, 3), "b": normal(2, 3)}

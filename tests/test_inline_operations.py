@@ -112,7 +112,7 @@ def case(build):
     return inline_only(build, program, "operations"), x, k, jax.jit(model)(x, k)
 
 
-@pytest.fixture(scope="module", params=["c", "fortran", "numba"])
+@pytest.fixture(scope="module", params=["c", "fortran", pytest.param("numba", marks=pytest.mark.slow)])
 def results(request, case, require):
     if request.param in TOOLS:
         require(TOOLS[request.param])

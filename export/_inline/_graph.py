@@ -115,7 +115,8 @@ class _Reader:
         """A loop that carries only what it changes, and reads the rest from outside."""
         condition, body = (region.blocks[0] for region in op.regions)
         probes = [Value(operand.shape, operand.dtype) for operand in operands]
-        carried = [k for k, value in enumerate(self._inline(body, probes, known, [])) if value is not probes[k]]
+        returned = self._inline(body, probes, known, [])
+        carried = [k for k, value in enumerate(returned) if value not in (probes[k], operands[k])]
 
         def renewed() -> list[Value]:
             return [Value(v.shape, v.dtype) if k in carried else v for k, v in enumerate(operands)]
