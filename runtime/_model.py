@@ -86,6 +86,10 @@ class Model:
 
     def predict(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         """The model's output: an array, or a dict of them."""
+        if len(args) == 1 and out is None and not kwargs and (tiles := self._tiles.get("predict")):
+            result = tiles.directly(self._session.state, args[0])
+            if result is not None:
+                return result
         return self._evaluate("predict", args, kwargs, out)
 
     __call__ = predict

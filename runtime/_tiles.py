@@ -27,6 +27,42 @@ class Tiles:
         self._functions = [f for f in entry.stages[0].functions if self._device.family in f.families]
         # What a call costs, in rows. The largest tile is the one that makes it negligible.
         self._overhead = self._functions[-1].rows // (32 if self._device.family == "cpu" else 1)
+        self._short_plans: dict[int, list[tuple[Function, int, int]]] = {}
+        self._row: tuple[int, ...] | None = None  # the shape of a row, if `directly` applies
+        if self._device.family == "cpu" and len(entry.inputs) == 1 and entry.returns == "array":
+            ((name, given),) = entry.inputs.items()
+            if np.dtype(given.dtype).kind == "f" and all(f"input/{name}" in f.inputs for f in self._functions):
+                self._row = given.shape
+
+    def directly(self, state: State, x: object) -> np.ndarray | None:
+        """The commonest call, one NumPy array of floats in and one out, in few steps. None if `x` is anything else.
+
+        For a small network, checking and planning a call in general takes longer than the call itself.
+        """
+        if type(x) is not np.ndarray or x.shape[1:] != self._row or x.dtype.kind != "f" or not x.ndim:
+            return None
+        rows = len(x)
+        if (plan := self._short_plans.get(rows)) is None:
+            if rows > self._functions[-1].rows:
+                return None
+            plan = self._short_plans[rows] = list(self._plan(0, rows))
+        if len(plan) != 1:
+            return None
+        function, module = plan[0][0], self._workers.module
+        context = module.acquire()
+        try:
+            tile = context.prepared.get(function.name)
+            if tile is None or tile.state is not state:
+                tile = self._prepared(context, function, state)
+            staged, result = tile.inputs[0][1], tile.outputs[0][1]
+            if rows == function.rows:
+                staged[...] = x
+            else:
+                staged[:rows], staged[rows:], result = x, x[0], result[:rows]
+            context.invoke(tile.function, tile.arguments, tile.results)
+            return result.copy()
+        finally:
+            module.release(context)
 
     def __call__(self, state: State, inputs: Mapping[str, Given], rows: int, outputs: Mapping[str, Given]) -> None:
         """Fill `outputs`, which are all NumPy arrays or all device arrays."""
@@ -53,6 +89,14 @@ class Tiles:
             yield function, start, min(left, function.rows)
             start += function.rows
 
+    def _prepared(self, context: Context, function: Function, state: State) -> _Prepared:
+        tile = context.prepared.get(function.name)
+        if tile is None:
+            tile = context.prepared[function.name] = _Prepared(self._device, self._entry, function, context)
+        if tile.state is not state:
+            tile.use(state)
+        return tile
+
     def _run_on_host(
         self,
         context: Context,
@@ -63,11 +107,7 @@ class Tiles:
         stop: int,
     ) -> None:
         for function, first, count in self._plan(start, stop):
-            tile = context.prepared.get(function.name)
-            if tile is None:
-                tile = context.prepared[function.name] = _Prepared(self._device, self._entry, function, context)
-            if tile.state is not state:
-                tile.use(state)
+            tile = self._prepared(context, function, state)
             for name, staged in tile.fixed:
                 staged[...] = inputs[name]
             for name, staged in tile.inputs:
