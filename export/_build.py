@@ -20,7 +20,7 @@ from pinnion.runtime._module import Module
 from pinnion.runtime._progress import Progress
 from pinnion.runtime._workers import allowed_cores
 
-from . import _compiler, _cpus, _diagnosis, _folder, _legalise, _stablehlo, _targets
+from . import _compiler, _cpus, _diagnosis, _folder, _legalise, _search, _stablehlo, _targets
 from ._bookkeeping import with_bookkeeping
 from ._precision import warn_of_single_precision
 from ._program import Program
@@ -31,13 +31,19 @@ _TOOLS = ("pinnion", "jax", "flax", "optax", "iree-base-compiler")
 
 
 def build(
-    program: Program, path: str | os.PathLike[str], *, targets: Iterable[str] = ("cpu",), overwrite: bool = False
+    program: Program,
+    path: str | os.PathLike[str],
+    *,
+    targets: Iterable[str] = ("cpu",),
+    overwrite: bool = False,
+    tune: bool = False,
 ) -> Path:
     """Compile `program` into the folder `path`, check it against JAX on this CPU, and return the path.
 
-    An earlier artifact there is replaced, unless it holds trained state: that needs `overwrite`.
+    An earlier artifact there is replaced, unless it holds trained state: that needs `overwrite`. `tune` first builds
+    and times a few variants on this CPU, and records the fastest in the manifest.
     """
-    return _build(program, Path(path), _targets.expand(targets), ("cpu", "gpu"), overwrite)
+    return _build(program, Path(path), _targets.expand(targets), ("cpu", "gpu"), overwrite, tune)
 
 
 def build_for_device(program: Program, path: str | os.PathLike[str], device: str) -> Path:
@@ -77,7 +83,9 @@ def rebuild(path: str | os.PathLike[str], targets: Iterable[str] | None = None) 
     return Path(path)
 
 
-def _build(program: Program, path: Path, targets: list[str], families: Collection[Family], overwrite: bool) -> Path:
+def _build(
+    program: Program, path: Path, targets: list[str], families: Collection[Family], overwrite: bool, tune: bool = False
+) -> Path:
     if not isinstance(program, Program):
         raise PinnionError(
             f"build takes a program, not {type(program).__name__}. "
@@ -85,6 +93,8 @@ def _build(program: Program, path: Path, targets: list[str], families: Collectio
         )
     folder, name = path.resolve(), Path(os.path.abspath(path)).name
     _folder.require_replaceable(folder, overwrite)
+    if tune:
+        program = _search.tuned(program, lambda trial, where: build_for_device(trial, where, "cpu"))
     with Progress(f"exporting {name}") as progress:
         progress.update("tracing")
         program = with_bookkeeping(program)
@@ -128,7 +138,7 @@ def _compile(
     built = []
     pool = ThreadPoolExecutor(allowed_cores())
     try:
-        jobs = {name: pool.submit(_module, name, linked[_targets.family(name)]) for name in modules}
+        jobs = {name: pool.submit(_module, name, linked[_targets.family(name)], manifest) for name in modules}
         manifest = _with_checksums(folder, with_checks())
         for name, job in jobs.items():
             progress.update(
@@ -165,8 +175,8 @@ def _compile(
     progress.update("done")
 
 
-def _module(name: str, text: str) -> tuple[Target, bytes]:
-    *hopeful, safe = _targets.flags(name)
+def _module(name: str, text: str, manifest: Manifest) -> tuple[Target, bytes]:
+    *hopeful, safe = _targets.flags(name, manifest.metadata)
     for flags in (*hopeful, safe):
         try:
             code = _compiler.run(text, flags)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from pinnion.runtime import PinnionError
 from pinnion.runtime._format import Family
@@ -49,11 +50,14 @@ def family(target: str) -> Family:
     return "cpu" if target.startswith("cpu") else "gpu"
 
 
-def flags(target: str) -> list[list[str]]:
-    """The sets of flags to try for an IREE module, best first."""
+def flags(target: str, metadata: Mapping[str, Any] | None = None) -> list[list[str]]:
+    """The sets of flags to try for an IREE module, best first. A manifest's `metadata` says how it was tuned."""
     backend, _, architecture = target.partition(":")
     if backend == "cpu":
-        return [[*_cpus.named(architecture).flags, *tuned] for tuned in _tuning.cpu_flags()]
+        return [
+            [*_cpus.named(architecture).flags, *tuned]
+            for tuned in _tuning.cpu_flags(_tuning.Settings.of(metadata or {}))
+        ]
     device = f"--iree-hal-target-device={backend}"
     if backend == "cuda":
         version = int(architecture.removeprefix("sm_").rstrip("af"))

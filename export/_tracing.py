@@ -42,7 +42,7 @@ class TracedProgram:
 
 def trace(program: Program, name: str, families: Collection[Family]) -> TracedProgram:
     state = {key: Array(array.shape, array.dtype.name) for key, array in program.state.items()}
-    tracer = _Tracer(state, families)
+    tracer = _Tracer(state, families, _tuning.Settings.of(program.metadata))
     with jax.enable_x64(program.x64):
         entries = {key: tracer.entry(entry) for key, entry in program.entries.items()}
     manifest = Manifest(name, state, entries, identity=program.identity, metadata=dict(program.metadata))
@@ -50,8 +50,8 @@ def trace(program: Program, name: str, families: Collection[Family]) -> TracedPr
 
 
 class _Tracer:
-    def __init__(self, state: Mapping[str, Array], families: Collection[Family]) -> None:
-        self._state, self._families = state, families
+    def __init__(self, state: Mapping[str, Array], families: Collection[Family], settings: _tuning.Settings) -> None:
+        self._state, self._families, self._settings = state, families, settings
         self._stages: dict[str, tuple[Function, ...]] = {}
         self.functions: dict[str, Traced] = {}
         self.references: dict[str, Traced] = {}
@@ -88,8 +88,9 @@ class _Tracer:
         if stage.kind in ("map", "sum") and any(array.rows for array in inputs.values()):
             reference = variant(stage.name, ("cpu",), SAMPLE_ROWS, SAMPLE_ROWS)[0]
             sizes: dict[tuple[int, int], tuple[Family, ...]] = {}
+            cost = _tuning.row_cost(reference.jaxpr, SAMPLE_ROWS)
             for family in self._families:
-                for size in _tuning.tiles(stage.kind, family, _tuning.row_cost(reference.jaxpr, SAMPLE_ROWS)):
+                for size in _tuning.tiles(stage.kind, family, cost, self._settings):
                     sizes[size] = (*sizes.get(size, ()), family)
             variants = [
                 variant(f"{stage.name}_{rows}" + f"_by_{tile}" * (tile < rows), sizes[rows, tile], rows, tile)[0]

@@ -3,26 +3,41 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from jax.extend.core import ClosedJaxpr
 
+from pinnion.runtime import PinnionError
 from pinnion.runtime._format import Family, Kind
 
 from . import _cpu
 from ._jaxprs import nested
 
-_CALL_OPERATIONS = 16e6  # enough arithmetic to hide the cost of a call from Python
-_CACHE_BYTES = 1 << 19
+_CALL_OPERATIONS = 40e6  # enough arithmetic to hide the cost of a call from Python
+_CACHE_BYTES = 1 << 18
 _GPU_BYTES = 1 << 29
 
-_OPTIMISED = (
-    "--iree-opt-level=O2",
-    "--iree-dispatch-creation-enable-aggressive-fusion=false",  # it breaks some loops ("does not dominate this use")
-    # Together these halve the compiler's work. The check vectors still test what it gives.
-    "--verify=false",
-    "--mlir-disable-threading",
-)
+METADATA = "tuning"  # the key in a manifest's metadata
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What `build(..., tune=True)` searches, with the values that suit most programs."""
+
+    tile_scale: float = 1.0  # on the rows in a CPU's largest tile
+    panel_kib: int = 16  # how much of a matrix product's right operand is kept in the level 1 cache
+    aggressive_fusion: bool = False  # IREE's; it breaks some loops ("does not dominate this use")
+
+    @staticmethod
+    def of(metadata: Mapping[str, Any]) -> Settings:
+        """Those recorded in a manifest, which may come from a later release, or be damaged."""
+        try:
+            given = metadata.get(METADATA, {}).get("settings", {})
+            return Settings(**{k: type(v)(given.get(k, v)) for k, v in asdict(Settings()).items()})
+        except (AttributeError, TypeError, ValueError, OverflowError):
+            raise PinnionError(f"The manifest's metadata has a damaged '{METADATA}'. Export it again.") from None
 
 
 @dataclass(frozen=True)
@@ -49,22 +64,32 @@ def row_cost(jaxpr: ClosedJaxpr, rows: int) -> RowCost:
     return RowCost(max(operations / rows, 1), max(sizes) / rows, sum(sizes) / rows)
 
 
-def tiles(kind: Kind, family: Family, cost: RowCost) -> list[tuple[int, int]]:
+def tiles(kind: Kind, family: Family, cost: RowCost, settings: Settings) -> list[tuple[int, int]]:
     """The (rows, tile) of each function of a stage over rows, smallest first. A CPU's first "map" tile is one row."""
     if family == "gpu":
         largest = _power_of_two(_GPU_BYTES / cost.memory, 16, 65536)
         return [(rows, rows) for rows in sorted({min(64, largest), min(2048, largest), largest})]
     if kind == "sum":
-        tile = _power_of_two(_CACHE_BYTES / 4 / cost.widest, 32, 256)
+        tile = int(_power_of_two(_CACHE_BYTES / 2 / cost.widest, 32, 256) * settings.tile_scale)
         return [(32, 32), (32 * tile, tile)]
-    largest = _power_of_two(min(_CALL_OPERATIONS / cost.operations, _CACHE_BYTES / cost.widest), 128, 4096)
-    return [(rows, rows) for rows in ((1, 16, 128, largest) if largest > 512 else (1, 16, largest))]
+    largest = _power_of_two(min(_CALL_OPERATIONS / cost.operations, _CACHE_BYTES / cost.widest), 128, 2048)
+    largest = int(largest * settings.tile_scale)
+    between = [rows for rows in (largest // 16, largest // 4) if rows >= 64]  # so that little is padded or cut up
+    return [(rows, rows) for rows in (1, 16, *between, largest)]
 
 
-def cpu_flags() -> list[list[str]]:
+def cpu_flags(settings: Settings) -> list[list[str]]:
     """Flags for CPU code, best first. A program that does not compile with one set is tried with the next."""
     safe = ["--iree-llvmcpu-stack-allocation-limit=1048576"]
-    return [[_cpu.FLAG, *_OPTIMISED, *safe], safe]
+    fast = [
+        f"{_cpu.FLAG}{settings.panel_kib}",
+        "--iree-opt-level=O2",
+        f"--iree-dispatch-creation-enable-aggressive-fusion={str(settings.aggressive_fusion).lower()}",
+        # Together these halve the compiler's work. The check vectors still test what it gives.
+        "--verify=false",
+        "--mlir-disable-threading",
+    ]
+    return [fast + safe, safe]
 
 
 def _power_of_two(size: float, least: int, most: int) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import iree.runtime as iree
 import numpy as np
@@ -16,6 +16,7 @@ from ._module import Context
 from ._workers import Workers
 
 State = Mapping[str, View]  # by slot; replaced and never changed, so that a call sees one state throughout
+Plan = list[tuple[Function, int, int]]
 
 
 class Tiles:
@@ -23,11 +24,12 @@ class Tiles:
 
     def __init__(self, workers: Workers, entry: Entry) -> None:
         self._workers, self._entry = workers, entry
-        self._device = workers.module.device
+        self._module, self._device = workers.module, workers.module.device
         self._functions = [f for f in entry.stages[0].functions if self._device.family in f.families]
-        # What a call costs, in rows. The largest tile is the one that makes it negligible.
-        self._overhead = self._functions[-1].rows // (32 if self._device.family == "cpu" else 1)
-        self._short_plans: dict[int, list[tuple[Function, int, int]]] = {}
+        # What a call costs, in rows. On a CPU, measured: 4 rows for a network whose largest tile is 256, 256 for 2048.
+        largest = self._functions[-1].rows
+        self._overhead = largest * min(largest, 2048) // 16384 if self._device.family == "cpu" else largest
+        self._plans: dict[tuple[int, ...], Plan] = {}
         self._row: tuple[int, ...] | None = None  # the shape of a row, if `directly` applies
         if self._device.family == "cpu" and len(entry.inputs) == 1 and entry.returns == "array":
             ((name, given),) = entry.inputs.items()
@@ -39,18 +41,18 @@ class Tiles:
 
         For a small network, checking and planning a call in general takes longer than the call itself.
         """
-        if type(x) is not np.ndarray or x.shape[1:] != self._row or x.dtype.kind != "f" or not x.ndim:
+        if type(x) is not np.ndarray or x.dtype.kind != "f":
             return None
-        rows = len(x)
-        if (plan := self._short_plans.get(rows)) is None:
-            if rows > self._functions[-1].rows:
-                return None
-            plan = self._short_plans[rows] = list(self._plan(0, rows))
-        if len(plan) != 1:
+        if (plan := self._plans.get(x.shape) or self._remember(x.shape)) is None:
             return None
-        function, module = plan[0][0], self._workers.module
+        module, (function, _, rows) = self._module, plan[0]
         context = module.acquire()
         try:
+            if len(plan) > 1:
+                ((name, array),) = self._entry.outputs.items()
+                result = np.empty(array.full_shape(len(x)), array.dtype)
+                self._follow(plan, context, state, dict.fromkeys(self._entry.inputs, x), {name: result})
+                return result
             tile = context.prepared.get(function.name)
             if tile is None or tile.state is not state:
                 tile = self._prepared(context, function, state)
@@ -58,11 +60,18 @@ class Tiles:
             if rows == function.rows:
                 staged[...] = x
             else:
-                staged[:rows], staged[rows:], result = x, x[0], result[:rows]
+                staged[:rows], result = x, result[:rows]
+                _pad(staged, rows)
             context.invoke(tile.function, tile.arguments, tile.results)
             return result.copy()
         finally:
             module.release(context)
+
+    def _remember(self, shape: tuple[int, ...]) -> Plan | None:
+        """The plan for an input of this shape, if it is right, and too short to be shared between threads."""
+        if not shape or shape[1:] != self._row or not 0 < shape[0] < 2 * self._functions[-1].rows:
+            return None
+        return self._plans.setdefault(shape, list(self._plan(0, shape[0])))
 
     def __call__(self, state: State, inputs: Mapping[str, Given], rows: int, outputs: Mapping[str, Given]) -> None:
         """Fill `outputs`, which are all NumPy arrays or all device arrays."""
@@ -106,14 +115,24 @@ class Tiles:
         start: int,
         stop: int,
     ) -> None:
-        for function, first, count in self._plan(start, stop):
+        self._follow(self._plan(start, stop), context, state, inputs, outputs)
+
+    def _follow(
+        self,
+        plan: Iterable[tuple[Function, int, int]],
+        context: Context,
+        state: State,
+        inputs: Mapping[str, Given],
+        outputs: Mapping[str, Given],
+    ) -> None:
+        for function, first, count in plan:
             tile = self._prepared(context, function, state)
             for name, staged in tile.fixed:
                 staged[...] = inputs[name]
             for name, staged in tile.inputs:
                 staged[:count] = inputs[name][first : first + count]  # type: ignore[index]
                 if count < function.rows:
-                    staged[count:] = staged[0]
+                    _pad(staged, count)
             context.invoke(tile.function, tile.arguments, tile.results)
             for name, staged in tile.outputs:
                 outputs[name][first : first + count] = staged[:count]  # type: ignore[index]
@@ -144,6 +163,11 @@ class Tiles:
                 else:
                     stored = device.peek(result, array.stored.full_shape(count), array.stored.dtype)
                     output[first : first + count] = from_stored(stored, array.dtype)
+
+
+def _pad(tile: np.ndarray, rows: int) -> None:
+    """Fills a tile with its first real `rows`: in one piece if they suffice, since NumPy repeats a row slowly."""
+    tile[rows:] = tile[: len(tile) - rows] if 2 * rows >= len(tile) else tile[0]
 
 
 class _Prepared:

@@ -14,7 +14,7 @@ RANDOM = np.random.default_rng(0)
 
 
 def flags(cpu="host"):
-    return [*_cpus.named(cpu).flags, *_tuning.cpu_flags()[0]]
+    return [*_cpus.named(cpu).flags, *_tuning.cpu_flags(_tuning.Settings())[0]]
 
 
 def lowered(cases):

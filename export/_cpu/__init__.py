@@ -23,7 +23,7 @@ __all__ = ["FLAG", "InvalidModule", "rewrite", "version"]
 
 InvalidModule = ir.MLIRError
 
-FLAG = "--pinnion-kernels"  # among the compiler's flags, it asks for `rewrite`
+FLAG = "--pinnion-kernels-panel-kib="  # among the compiler's flags, with a number, it asks for `rewrite`
 
 
 @functools.cache
@@ -34,12 +34,12 @@ def version() -> str:
     ).hexdigest()
 
 
-def rewrite(flow: bytes) -> bytes:
+def rewrite(flow: bytes, panel_kib: int) -> bytes:
     """Takes and returns MLIR bytecode, as `iree-compile --compile-to=flow` gives it for one CPU."""
     with ir.Context():
         module = ir.Module.parse(flow)
         operations = [op.operation for op in module.body.operations]
-        machine = _machine(next(str(op) for op in operations if "#hal.executable.target" in _initial_value(op)))
+        machine = _machine("".join(map(_initial_value, operations)), panel_kib)
         Executable(module, machine).take_over()
         output = io.BytesIO()
         module.operation.write_bytecode(output)
@@ -51,7 +51,7 @@ def _initial_value(op: ir.Operation) -> str:
     return str(op.attributes["initial_value"]) if is_device else ""
 
 
-def _machine(device: str) -> Machine:
+def _machine(device: str, panel_kib: int) -> Machine:
     width = re.search(r"native_vector_size = (\d+)", device)
     many = "+avx512f" in device or "x86_64" not in device
-    return Machine(int(width[1]) if width else 16, 32 if many else 16)
+    return Machine(int(width[1]) if width else 16, 32 if many else 16, 1024 * max(panel_kib, 1))

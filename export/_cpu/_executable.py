@@ -37,6 +37,7 @@ class Executable:
             if op.name in ("util.func", "util.initializer"):
                 for block in op.regions[0].blocks:
                     _hoist_constants(block, block)
+                    _import_buffers(block)
                     self._fuse(block)
         exports = "\n".join(
             f"""stream.executable.export public @{name} workgroups() -> (index, index, index) {{
@@ -226,6 +227,15 @@ def _pointer_to_binding(buffer: Buffer) -> list[str]:
         f"{name}_address = arith.index_cast {name}_index : index to i64",
         f"{name} = llvm.inttoptr {name}_address : i64 to !llvm.ptr",
     ]
+
+
+def _import_buffers(block: ir.Block) -> None:
+    """Has each call check its arguments' sizes, but not their shapes too. The runtime has done that, and it is slow."""
+    for op in list(operations(block)):
+        if op.name == "hal.tensor.import" and str(op.operands[0].type) == "!hal.buffer_view":
+            results, place = [ir.Type.parse("!hal.buffer")], ir.InsertionPoint(op)
+            buffer = ir.Operation.create("hal.buffer_view.buffer", results, [op.operands[0]], loc=op.location, ip=place)
+            op.operands[0] = buffer.result
 
 
 def _hoist_constants(block: ir.Block, top: ir.Block) -> None:

@@ -13,8 +13,7 @@ from dataclasses import dataclass, replace
 from ._expressions import BYTES, Affine, Apply, Kernel, Load, Nest, Node, Reduce, Store, Unsupported, ordered
 from ._writer import Position, Writer
 
-_PANEL_BYTES = 16 * 1024  # of the operand that is read in vectors: half of a level 1 cache
-_BLOCK_BYTES = 192 * 1024  # of the other operand: well within a level 2 cache
+_BLOCK_BYTES = 192 * 1024  # of a product's left operand: well within a level 2 cache
 _LONGEST_SUM = 4096  # a few sums longer than this are quicker, and more accurate, with IREE's partial sums
 _LONGEST_EPILOGUE = 16  # operations; more are not worth a copy for each register
 _SLOW = ("math.", "arith.divf")
@@ -24,6 +23,7 @@ _SLOW = ("math.", "arith.divf")
 class Machine:
     vector_bytes: int
     registers: int
+    panel_bytes: int  # of a product's right operand: about half of a level 1 cache
 
 
 class Loops:
@@ -127,14 +127,14 @@ class _Reduction:
 
     def _block(self, left: Load, right: Load) -> None:
         """Chooses the blocks and copies for `left[row, depth] * right[depth, column]`."""
-        size, depth = BYTES[left.type], self.depth_counter
+        size, depth, panel = BYTES[left.type], self.depth_counter, self.loops.machine.panel_bytes
         if self.along in left.counters or self.rows in right.counters:
             return
-        if self.sums and self.depth * self.width * size > 1.5 * _PANEL_BYTES:
-            self.depth_step = math.ceil(self.depth / math.ceil(self.depth * self.width * size / _PANEL_BYTES))
+        if self.sums and self.depth * self.width * size > 1.5 * panel:
+            self.depth_step = math.ceil(self.depth / math.ceil(self.depth * self.width * size / panel))
         if self.depth_step * self.width * size > _BLOCK_BYTES / 2:
             return
-        scattered = abs(right.address.stride(depth) or 0) * self.depth_step * size > _PANEL_BYTES
+        scattered = abs(right.address.stride(depth) or 0) * self.depth_step * size > panel
         if right.address.stride(self.along) != 1 or (scattered and self.row_count >= 8 * self.height):
             self.panel = right, self.loops.kernel.allocate(self.depth_step * self.width, right.type)
         if self.columns > self.width:

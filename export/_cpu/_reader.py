@@ -241,7 +241,14 @@ class _Reader:
         if type == "index" and op.name in ("arith.addi", "arith.subi"):  # kept affine, so that a reversal has a stride
             left, right = map(Affine.of, operands)
             return Counter(type, left + right if op.name == "arith.addi" else left - right)
+        if op.name == "arith.maximumf" and _is_zero(operands[1]):  # ReLU: as exact, in half of x86's instructions
+            above = Apply("i1", "arith.cmpf", operands, "predicate = 9 : i64")  # greater, or NaN
+            return Apply(type, "arith.select", (above, *operands))
         return Apply(type, op.name, operands, attributes(op))
+
+
+def _is_zero(node: Node) -> bool:
+    return isinstance(node, Apply) and node.attributes.startswith("value = 0.000000e+00 ")
 
 
 def attributes(op: ir.Operation) -> str:

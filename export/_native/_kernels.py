@@ -46,7 +46,7 @@ def compile_for(cpu: str, folder: Path, manifest: Manifest, functions: Sequence[
         schedule, code = _compiler.run_for_object(text, [*flags, *_FLAGS])
         return Kernels(schedule.decode(), code, (*flags, *_FLAGS))
 
-    *hopeful, safe = _targets.flags(f"cpu:{cpu}")
+    *hopeful, safe = _targets.flags(f"cpu:{cpu}", manifest.metadata)
     for flags in hopeful:
         try:
             return attempt(flags)
