@@ -27,11 +27,11 @@ _FORTRAN_WORDS = """
     c_associated c_bool c_char c_double c_double_complex c_f_pointer c_float c_float_complex c_int c_int8_t c_int16_t
     c_int32_t c_int64_t c_intptr_t c_loc c_null_char c_null_ptr c_ptr c_size_t c_sizeof
 """
-# An artifact's name also gives NAME.h, libNAME.a, NAME_t and a Fortran module, which must not hide the system's own.
+# An artifact's name also gives NAME.h, libNAME.a, NAME_t, a Fortran module and CMake targets, which must not clash.
 _SYSTEM_WORDS = """
     alloca c cpuid ctype dl endian fcntl features fenv gcc gfortran gomp inttypes limits locale m malloc math memory mpi
     omp omp_lib pthread rt sched setjmp signal stdarg stdatomic stdbool stddef stdint stdio stdlib string strings
-    threads time unistd util wchar
+    threads time unistd util wchar iconv mq sem shm fortran shared
     blkcnt blksize caddr clock clockid cookie_io_functions daddr dev div error fexcept fpos fsid gid id ino int8 int16
     int32 int64 intmax intptr key ldiv lldiv loff max_align mbstate mode nlink off pid ptrdiff quad sigset ssize stack
     timer ucontext uid uint8 uint16 uint32 uint64 uintmax uintptr useconds wint

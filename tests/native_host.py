@@ -21,7 +21,7 @@ class Failure(Exception):
 
 
 class Host:
-    """One handle of an artifact's shared library. `host.predict(n, x, y)` calls NAME_predict, and raises on a status."""
+    """One handle of an artifact's library. `host.predict(n, x, y)` calls NAME_predict, and raises on a status."""
 
     def __init__(self, artifact, shared=None):
         (path,) = (artifact / "native").glob("*.so")

@@ -11,7 +11,7 @@ import pytest
 from flax import nnx
 from native_host import Failure, Host, batch, linked, run
 
-from pinnion import export, runtime
+from pinnion import export, runtime, train
 from pinnion.export._native import _hal, _memory, _processor, _schedule
 from pinnion.export._native._blob import Blob
 from pinnion.runtime import PinnionError, _cpu
@@ -109,6 +109,7 @@ def test_every_type_and_awkward_names(build, tmp_path, require):
     assert " ".join(run("./a.out", folder=tmp_path).split()) == "60 20 1 -3 5 F T F 8"
 
 
+@pytest.mark.slow
 def test_artifacts_with_one_kernel_or_none_link_together(build, tmp_path, require):
     models = {"net": lambda x: 2 * x, "values": lambda x: 3 * x, "x": lambda x: x}
     artifacts = [build(export.inference(f, {"x": export.fixed(2)}), name, ["native"]) for name, f in models.items()]
@@ -133,6 +134,8 @@ def differs_by_place(x):
 def test_tile_sizes_that_change_the_bits_are_dropped(build, model):
     net = Host(build(export.inference(model, {"x": export.rows(5)}), targets=["native"]))
     net.verify()
+    kept = "16, 128" if model is differs_at_one_row else "1, 16."
+    assert f"the same bits: {kept}" in (net.artifact / "native/net.h").read_text()
     for rows in (1, 2, 17, 128, 5000):
         x, _ = batch(rows)
         np.testing.assert_array_equal(net.evaluate("predict", x)["y"], 3 * x)
@@ -199,8 +202,6 @@ def test_statistics_and_random_streams_move_as_in_python(build, shape):
 
 @pytest.mark.slow
 def test_a_pinn_changes_optimiser_and_points_as_in_python(build):
-    from pinnion import train
-
     problem = train.ODE(lambda u, t: 1j * u, 1 + 0j, (0, 1))
     optimizer = [(optax.adam(1e-2), 12), (train.LBFGS(), 3), train.GaussNewton()]
     program = train.program(problem, network=train.MLP(6, 1), optimizer=optimizer, points=train.Adaptive(32))

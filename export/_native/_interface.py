@@ -125,6 +125,7 @@ class Variant(NamedTuple):
     name: str
     parameters: tuple[Parameter, ...]
     one_row: bool
+    in_c: str | None  # the end of the name of a C function that takes the same arrays, if they are packed
 
 
 @dataclass(frozen=True)
@@ -156,7 +157,10 @@ class Call:
     def in_fortran(self) -> list[Variant]:
         batches = list(dict.fromkeys([self.parameters, self._converted(_SINGLE), self._converted(_DOUBLE)]))
         rows = [tuple(replace(p, array=replace(p.array, rows=False)) for p in batch) for batch in batches]
-        forms = [(batch, False) for batch in batches] + [(row, True) for row in rows if self.rows]
+        quick = self.label == "predict" and all(parameter.array.rows for parameter in self.parameters)
+        twins = [next((end for end, same in self.in_c.items() if quick and same == batch), None) for batch in batches]
+        forms = [(batch, False, twin) for batch, twin in zip(batches, twins, strict=True)]
+        forms += [(row, True, twin) for row, twin in zip(rows, twins, strict=True) if self.rows]
         return [Variant(f"{self.name}_{i}_", *form) for i, form in enumerate(forms, 1)]
 
     def _converted(self, dtypes: dict[str, str]) -> tuple[Parameter, ...]:

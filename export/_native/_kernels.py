@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,10 +37,15 @@ def symbol(prefix: str, function: Function) -> str:
     return f"{prefix}_run_{function.name}_"
 
 
+def takes_any_alignment(prefix: str, kernels: Iterable[str]) -> bool:
+    """Whether these are all kernels of `export._cpu`, which are named after the module. IREE's own need 64 bytes."""
+    return all(kernel.startswith(f"{prefix}_module_") for kernel in kernels)
+
+
 def compile_for(cpu: str, folder: Path, manifest: Manifest, functions: Sequence[Function], prefix: str) -> Kernels:
     texts = {symbol(prefix, function): _stablehlo.read(folder, function) for function in functions}
     in_place = {symbol(prefix, function): function for function in manifest.mapped().values()}
-    text = _stablehlo.join(texts, in_place, f"{prefix}_kernels")
+    text = _stablehlo.join(texts, in_place, f"{prefix}_module")
 
     def attempt(flags: Sequence[str]) -> Kernels:
         schedule, code = _compiler.run_for_object(text, [*flags, *_FLAGS])

@@ -71,6 +71,7 @@ class Schedule:
     functions: dict[str, list[str]] = field(default_factory=dict)
     initializers: list[list[str]] = field(default_factory=list)
     kernels: list[tuple[str, str]] = field(default_factory=list)  # each one's library and name
+    called: dict[str, set[str]] = field(default_factory=dict)  # by function, the names of its kernels
     variables: list[int] = field(default_factory=list)  # the first value of each global
     scratch: int = 0  # bytes that any one call needs
     permanent: int = 0  # bytes that the initializers fill
@@ -88,6 +89,7 @@ def translate(module: Module, signatures: Mapping[str, Signature], blob: Blob) -
         _copy_returned_inputs(blocks, signature)
         writer = _Writer(module, schedule, blob, blocks, initializer=False)
         schedule.functions[name] = writer.statements()
+        schedule.called[name] = writer.called
         schedule.scratch = max(schedule.scratch, writer.memory)
     return schedule
 
@@ -114,6 +116,7 @@ class _Writer:
     def __init__(self, module: Module, schedule: Schedule, blob: Blob, blocks: list[Block], initializer: bool) -> None:
         self._module, self._schedule, self._blob, self._blocks = module, schedule, blob, blocks
         self._initializer = initializer
+        self.called: set[str] = set()
         self._places = _memory.plan(blocks, reuse=not initializer)
         self.memory = max((place.end for place in self._places.values()), default=0)
 
@@ -170,6 +173,7 @@ class _Writer:
             case "hal.executable.lookup.function":
                 executable, *_, name = op.attributes["symbol"]
                 kernel = (self._module.libraries[executable], name)
+                self.called.add(name)
                 if kernel not in self._schedule.kernels:
                     self._schedule.kernels.append(kernel)
                 return f"{self._schedule.kernels.index(kernel)} /* {name} */"

@@ -49,6 +49,13 @@ def write(
     }
     interface = _interface.describe(manifest, name)
     tables = _tables.lay_out(manifest, interface.calls, {function.name for function in functions}, state, blob)
+    schedule = _schedule.translate(_hal.read(kernels.schedule), signatures, blob)
+    lenient = {  # only for `predict`, where `_tiles` puts it to the test
+        case.function.name
+        for case in cases
+        if case.entry is manifest.entries.get("predict")
+        and _kernels.takes_any_alignment(name, schedule.called[_kernels.symbol(name, case.function)])
+    }
     lacking = {"cpu": f"{cpu.name} ({', '.join(cpu.features)})"}
     facts = {
         "name": name,
@@ -56,7 +63,8 @@ def write(
         "functions": functions,
         "interface": interface,
         "tables": tables,
-        "schedule": _schedule.translate(_hal.read(kernels.schedule), signatures, blob),
+        "schedule": schedule,
+        "lenient": lenient,
         "checkpoint": _tables.checkpoint(tables.states, manifest.identity, blob),
         "checks": _tables.checks(cases, tables, blob),
         "processor": _processor.describe(cpu.name, cpu.machine, cpu.features),

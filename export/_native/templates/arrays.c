@@ -134,7 +134,7 @@ static void copy_strided(const array *kind, const view *host, dtype type, int64_
 
 /* Copy `rows` rows, from row `first` of the caller's array. An array without rows is one row. */
 SPECIALISED void copy_rows(const array *kind, const view *host, int64_t first, int64_t rows, char *packed,
-                             direction way)
+                           direction way)
 {
     dtype type = host->type == DECLARED ? kind->type : (dtype)host->type;
     if (!kind->count) return;

@@ -11,17 +11,15 @@ typedef struct {
 
 static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
-/* Rows of an input where a kernel can read them, with the last one repeated up to `padded`. */
-static inline void *place_rows(const call *c, const slot *input, const function *f, int64_t first, int64_t rows,
-                               int64_t padded)
+/* Rows of an input where `f` can read them, with the last one repeated up to `padded`. */
+SPECIALISED void *place_rows(handle *net, const array *kind, const view *host, const function *f, int64_t first,
+                             int64_t rows, int64_t padded)
 {
-    const array *kind = &c->entry->values[input->index];
-    const view *host = &c->arrays[input->argument];
     if (rows == f->rows && !host->strides && (host->type == DECLARED || host->type == (int)kind->type)) {
         char *start = (char *)host->data + first * kind->bytes;
-        if ((uintptr_t)start % ALIGNMENT == 0) return start;
+        if (!((uintptr_t)start & ((f->lenient ? dtype_bytes[kind->type] : ALIGNMENT) - 1))) return start;
     }
-    char *packed = c->net->values + kind->offset;
+    char *packed = net->values + kind->offset;
     copy_rows(kind, host, first, rows, packed, FROM_HOST);
     for (int64_t row = rows; row < padded; row++)
         memcpy(packed + row * kind->bytes, packed + (rows - 1) * kind->bytes, kind->bytes);
@@ -33,9 +31,12 @@ static inline int run_function(call *c, const function *f, int64_t first, int64_
     void *arguments[MOST_ARGUMENTS];
     for (int i = 0; i < f->input_count; i++) {
         const slot *input = &f->inputs[i];
+        const array *values = c->entry->values;
         if (input->place == IN_STATE) arguments[i] = c->state[input->index];
-        else if (input->place == IN_ROWS) arguments[i] = place_rows(c, input, f, first, rows, padded);
-        else if (input->place == IN_VALUES) arguments[i] = c->net->values + c->entry->values[input->index].offset;
+        else if (input->place == IN_ROWS)
+            arguments[i] =
+                place_rows(c->net, &values[input->index], &c->arrays[input->argument], f, first, rows, padded);
+        else if (input->place == IN_VALUES) arguments[i] = c->net->values + values[input->index].offset;
         else arguments[i] = c->net->work;
     }
     return f->code(&c->net->context, arguments, c->results);

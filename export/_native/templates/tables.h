@@ -35,6 +35,7 @@ typedef struct {
 typedef struct {
     compiled *code;
     int64_t rows, tile;
+    bool lenient; /* its inputs need only the alignment of their elements */
     int input_count, output_count;
     const slot *inputs, *outputs;
 } function;

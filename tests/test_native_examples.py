@@ -1,0 +1,95 @@
+"""The embedding examples, each built and run by its own Makefile."""
+
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from native_host import Host, run
+
+from pinnion import export, runtime
+
+ROOT = Path(__file__).parent.parent
+MPI = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_btl": "self,vader",
+}
+
+
+@pytest.fixture
+def make(tmp_path, require):
+    def in_a_copy(name, *tools, **environment):
+        for tool in ("make", "cc", *tools):
+            require(tool)
+        shutil.copytree(ROOT / "examples" / name, tmp_path, ignore=shutil.ignore_patterns("build"), dirs_exist_ok=True)
+        flags = "FFLAGS=-O2 -fcheck=bounds -ffpe-trap=invalid,zero,overflow"
+        return run("make", "-s", f"PYTHON={sys.executable}", flags, folder=tmp_path, env=os.environ | environment)
+
+    return in_a_copy
+
+
+def number(label, printed):
+    return float(re.findall(rf"{label} +(-?[\d.]+(?:e-?\+?\d+)?)", printed)[-1])
+
+
+@pytest.mark.slow
+def test_the_hybrid_lorenz96_model_beats_simpler_closures(make, tmp_path):
+    printed = make("lorenz96", "gfortran")
+    assert number("network", printed) < 0.8 * number("linear closure", printed) < number("no closure", printed)
+    assert number("differ by", printed) < 1e-3
+    assert (tmp_path / "build/forecast_error.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_two_ranks_train_as_one_does(make, tmp_path):
+    printed = make("online_training", "mpifort", "mpirun", **MPI)
+    assert number("training,", printed) < 0.1 * number("error", printed)
+    one, two = (
+        safetensors.numpy.load_file(tmp_path / f"build/{name}.safetensors") for name in ("one_rank", "two_ranks")
+    )
+    assert one["training/step"] == two["training/step"] == 500
+    for name in (name for name in one if name.startswith("params/")):
+        np.testing.assert_allclose(two[name], one[name], atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_c_solver_recovers_its_diffusivity(make, tmp_path):
+    assert number("diffusivity", make("heat_inverse")) == pytest.approx(0.07, rel=0.01)
+
+    python, net = runtime.load(tmp_path / "build/heat"), Host(tmp_path / "build/heat")
+    losses = np.zeros(len(net.manifest.entries["step"].reports))
+    for _ in range(5):
+        net.step(losses)
+        np.testing.assert_allclose(losses, list(python.step().values()), rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_the_column_rnn_under_openmp_matches_jax(make, example):
+    printed = make("column_rnn", "gfortran", OMP_NUM_THREADS="3")
+    column, level, variable = np.ogrid[1:1001, 1:61, 1:11]
+    expected = example("column_rnn/model").net(np.sin(0.001 * column * variable + 0.1 * level).astype("float32"))
+    assert number("mean heating", printed) == pytest.approx(np.asarray(expected, float).mean(), abs=2e-6)
+    assert number("one call:", printed) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["eddy_stress", "convection"])
+def test_published_networks_give_their_published_outputs(name, example, build, shared_data, require):
+    require("cc")
+    data = shared_data(f"{name}.npz")
+    x, y = (data["x_test"], data["y_test"]) if name == "eddy_stress" else (np.ones(61), data["y_for_ones"])
+    x, model = np.atleast_2d(x), getattr(example("real_networks"), name)(data)
+    net = Host(build(export.inference(model, {"x": export.rows(x.shape[1])}), name, ["native"]))
+    np.testing.assert_allclose(net.evaluate("predict", x)["y"], np.atleast_2d(y), atol=1e-5 * np.abs(y).max())
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs_and_its_methods_agree(tmp_path, require):
+    require("gfortran")
+    printed = run(sys.executable, ROOT / "benchmarks/fortran.py", folder=tmp_path)
+    assert len(re.findall(r"^ +(?:1|16|1372) +[\d.]+x", printed, re.M)) == 6
