@@ -58,7 +58,7 @@ def run_for_object(text: str, flags: Sequence[str]) -> tuple[bytes, bytes]:
 
 def _cached(text: str, flags: Sequence[str], make: Callable[[str], bytes]) -> bytes:
     key = hashlib.sha256(
-        "\0".join([version(), _cpu.version() * bool(_own_flag(flags)), *FLAGS, *flags, text]).encode()
+        "\0".join([version(), _cpu.version() * _own_kernels(flags), *FLAGS, *flags, text]).encode()
     ).hexdigest()
     cached = cache_folder() / "modules" / key
     with contextlib.suppress(OSError):
@@ -72,20 +72,15 @@ def _cached(text: str, flags: Sequence[str], make: Callable[[str], bytes]) -> by
 
 def invoke(text: str, flags: Sequence[str], *, log: str = "last") -> bytes:
     """`run` with no cache."""
-    if (own := _own_flag(flags)) is None:
-        return _iree(text.encode(), flags, text, log)
-    flags = [flag for flag in flags if flag != own]
-    early = [flag for flag in flags if not flag.startswith("--compile-to=")]
-    flow = _iree(text.encode(), [*early, "--compile-to=flow", "--emit-mlir-bytecode"], text, log)
+    iree = functools.partial(_iree, text=text, log=log)
     try:
-        fused = _cpu.rewrite(flow, int(own.removeprefix(_cpu.FLAG)))
+        return _cpu.compile(text.encode(), flags, iree) if _own_kernels(flags) else iree(text.encode(), flags)
     except _cpu.InvalidModule as error:
         raise CompileError("gave an invalid module", _logged(log, str(error), text)) from None
-    return _iree(fused, [*flags, "--compile-from=flow"], text, log)
 
 
-def _own_flag(flags: Sequence[str]) -> str | None:
-    return next((flag for flag in flags if flag.startswith(_cpu.FLAG)), None)
+def _own_kernels(flags: Sequence[str]) -> bool:
+    return any(flag.startswith(_cpu.FLAG) for flag in flags)
 
 
 def _iree(source: bytes, flags: Sequence[str], text: str, log: str) -> bytes:

@@ -83,6 +83,7 @@ SCHEDULES = {
     "cond": (lambda x: [jax.lax.cond(v > 0, jnp.flip, lambda x: x, x) for v in (x[0], -x[0])], normal(11)),
     "updates": (update, normal((4, 3), (2, 3))),
     "standardise": (lambda x: (jax.nn.standardize(x), jax.nn.softmax(x, 0), x.max(1) > 1), normal((9, 17))),
+    "long sums": (lambda x: ((x * x).sum(1), x.max(), jnp.isfinite(x).all(), (x < 3).all()), normal((2, 5003))),
     "gather": (lambda x: (x[np.array([4, 0, 2])].T, x[::-2, 1::3], x * np.arange(7, dtype="f")), normal((5, 7))),
     "many tensors": (lambda *xs: [x * y for x, y in zip(xs, xs[::-1], strict=True)], normal(*[3] * 20)),
 }
@@ -97,9 +98,9 @@ def test_loops_copies_and_reductions():
 
 
 def test_a_function_with_loops_becomes_one_dispatch():
-    text, _ = lowered({name: SCHEDULES[name] for name in ("while", "cond")})
-    host = _compiler.run(text, [*flags(), "--compile-to=stream"]).decode()
-    assert len(re.findall(r"stream\.cmd\.dispatch", host)) == 1
+    text, _ = lowered({name: SCHEDULES[name] for name in ("while", "cond", "long sums")})
+    host = _compiler.run(text, [*flags(), "--compile-to=hal"]).decode()
+    assert len(re.findall(r"hal\.command_buffer\.dispatch", host)) == 1
 
 
 @pytest.mark.slow
@@ -107,7 +108,7 @@ def test_runs_are_fused_around_what_is_left_to_iree():
     def sorting(x):
         return jax.lax.fori_loop(0, 3, lambda i, x: jnp.sort(x * x - i) + jnp.argmax(x), x)
 
-    check({"sort": (sorting, normal(9)), "long sum": (lambda x: jnp.sum(x * x) * x, normal(5000))})
+    check({"sort": (sorting, normal(9))})
 
 
 @pytest.mark.slow

@@ -1,9 +1,10 @@
-"""Register-tiled CPU kernels for IREE's dispatches.
+"""pinnion's own loops for IREE's dispatches on a CPU.
 
-IREE splits a program into dispatches, schedules them and gives them memory. Its own CPU code for a dispatch is slow
-to compile and, for a matrix product, far from the processor's peak. So between those two halves of the compiler,
-each dispatch that `_reader` understands is replaced by explicit loops over vectors, which IREE hands on to LLVM. The
-others keep IREE's code.
+IREE splits a program into dispatches, and schedules them. Its CPU code for a matrix product is far from the
+processor's peak, and each dispatch, and each turn of a loop, costs microseconds in its runtime. So its compiler is
+stopped once it has formed the dispatches. Each that `_reader` understands becomes explicit loops over vectors
+(`_loops`), and each run of those, with the copies and loops between them, becomes one dispatch (`_fusion`). Usually
+that is the whole function. The others keep IREE's code, and IREE takes everything on to LLVM.
 """
 
 from __future__ import annotations
@@ -12,18 +13,22 @@ import functools
 import hashlib
 import io
 import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from iree.compiler import ir
 
 from ._executable import Executable
 from ._loops import Machine
+from ._reader import operations
 
-__all__ = ["FLAG", "InvalidModule", "rewrite", "version"]
+__all__ = ["FLAG", "InvalidModule", "compile", "version"]
 
 InvalidModule = ir.MLIRError
 
-FLAG = "--pinnion-kernels-panel-kib="  # among the compiler's flags, with a number, it asks for `rewrite`
+FLAG = "--pinnion-kernels-panel-kib="  # among the compiler's flags, with a number, it asks for these kernels
+
+_PHASE = "executable-configurations"
 
 
 @functools.cache
@@ -34,16 +39,27 @@ def version() -> str:
     ).hexdigest()
 
 
-def rewrite(flow: bytes, panel_kib: int) -> bytes:
-    """Takes and returns MLIR bytecode, as `iree-compile --compile-to=flow` gives it for one CPU."""
-    with ir.Context():
-        module = ir.Module.parse(flow)
-        operations = [op.operation for op in module.body.operations]
-        machine = _machine("".join(map(_initial_value, operations)), panel_kib)
-        Executable(module, machine).take_over()
-        output = io.BytesIO()
-        module.operation.write_bytecode(output)
-        return output.getvalue()
+def compile(source: bytes, flags: Sequence[str], iree: Callable[[bytes, Sequence[str]], bytes]) -> bytes:
+    """What `iree` gives for `source`, but with these kernels. One of `flags` is `FLAG`."""
+    panel_kib = next(int(flag.removeprefix(FLAG)) for flag in flags if flag.startswith(FLAG))
+    flags = [flag for flag in flags if not flag.startswith(FLAG)]
+    early = [*(flag for flag in flags if not flag.startswith("--compile-to=")), "--emit-mlir-bytecode"]
+    with ir.Context() as context:
+        context.enable_multithreading(False)
+        module = ir.Module.parse(iree(source, [*early, "--compile-to=flow"]))
+        machine = _machine("".join(map(_initial_value, operations(module.body))), panel_kib)
+        executable = Executable(module, machine)
+        executable.take_over()
+        # The kernels are left out until they are needed, or each of IREE's passes over the host's code would walk them.
+        module = ir.Module.parse(iree(_bytecode(module), [*early, "--compile-from=flow", f"--compile-to={_PHASE}"]))
+        executable.define_in(module)
+        return iree(_bytecode(module), [*flags, f"--compile-from={_PHASE}"])
+
+
+def _bytecode(module: ir.Module) -> bytes:
+    output = io.BytesIO()
+    module.operation.write_bytecode(output)
+    return output.getvalue()
 
 
 def _initial_value(op: ir.Operation) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from iree.compiler import ir
 
@@ -17,6 +17,7 @@ _KERNEL_STACK = 256 * 1024  # bytes
 _SCRATCH_ON_STACK = 32 * 1024  # less than this is not worth an allocation
 _MOST_BINDINGS = 32  # IREE's limit for one dispatch
 _AS_WRITTEN = "translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
+_INTERNAL = f"{_AS_WRITTEN}, llvm.linkage = #llvm.linkage<internal>"
 
 
 class Executable:
@@ -26,7 +27,8 @@ class Executable:
         self.kernels: dict[str, Callee] = {}  # by the executable that each replaces
         self.functions: dict[str, str] = {}  # names, by text
         self.called: set[str] = set()
-        self.entries: dict[str, str] = {}
+        self.entries: dict[str, str] = {}  # the dispatches' functions, and a declaration of the body of each
+        self.exports: list[str] = []
 
     def take_over(self) -> None:
         top = list(operations(self.module.body))
@@ -44,10 +46,9 @@ class Executable:
               %one = arith.constant 1 : index
               stream.return %one, %one, %one : index, index, index
             }}"""
-            for name in self.entries
+            for name in self.exports
         )
-        kernels = (f"func.func private @{name}{text}" for text, name in self.functions.items() if name in self.called)
-        functions = "\n".join([*kernels, *(f"func.func @{name}{text}" for name, text in self.entries.items())])
+        functions = "\n".join(self.entries.values())
         if self.entries:
             text = f"stream.executable private @{self.name} {{ {exports} builtin.module {{ {functions} }} }}"
             ir.InsertionPoint(next(op for op in top if op.name == "flow.executable")).insert(ir.Operation.parse(text))
@@ -59,6 +60,20 @@ class Executable:
         for op in top:
             if op.name == "flow.executable" and op.attributes["sym_name"].value not in left:
                 op.erase()
+
+    def define_in(self, module: ir.Module) -> None:
+        """Replaces the declarations that `take_over` left by their functions, in a later form of the same module."""
+        used = "\n".join(f"func.func private @{n}{text}" for text, n in self.functions.items() if n in self.called)
+        for executable in operations(module.body):
+            if executable.name == "hal.executable" and executable.attributes["sym_name"].value == self.name:
+                (inner,) = (
+                    op for variant in nested(executable) for op in nested(variant) if op.name == "builtin.module"
+                )
+                for declaration in [op for op in nested(inner) if op.name == "func.func" and not op.regions[0].blocks]:
+                    declaration.erase()
+                definitions = ir.Module.parse(used)  # named, since its operations do not keep it alive
+                for function in list(operations(definitions.body)):
+                    inner.regions[0].blocks[0].append(function)
 
     def _add_kernel(self, executable: ir.Operation) -> None:
         name = executable.attributes["sym_name"].value
@@ -77,12 +92,11 @@ class Executable:
         start = Writer("%t")
         for buffer, contents in kernel.scratch.items():
             start.allocate(buffer, contents)
-        types = ["!llvm.ptr" if isinstance(a, Buffer) else a.type for a in kernel.arguments]
-        arguments = ", ".join(f"{a.name}: {type}" for a, type in zip(kernel.arguments, types, strict=True))
+        arguments = {a.name: "!llvm.ptr" if isinstance(a, Buffer) else a.type for a in kernel.arguments}
+        types = list(arguments.values())
         # LLVM would inline every kernel that is called once, and its time grows faster than a function's size.
         apart = ', llvm.passthrough = ["noinline"]' * any(nest.sizes or nest.reduce for nest in kernel.nests)
-        attributes = f"{_AS_WRITTEN}, llvm.linkage = #llvm.linkage<internal>{apart}"
-        text = _function(f"({arguments})", attributes, start.lines + loops.out.lines)
+        text = _function(arguments, _INTERNAL + apart, start.lines + loops.out.lines)
         # Dispatches that differ only in how they shape the same memory have the same text.
         self.kernels[name] = Callee(self.functions.setdefault(text, functions[0].attributes["sym_name"].value), types)
 
@@ -121,7 +135,7 @@ class Executable:
         remove_copies(block)
 
         offsets, size = lay_out(block)
-        scratch, name = Buffer("%scratch", size, "i8"), f"{self.name}_{len(self.entries)}"
+        scratch, name = Buffer("%scratch", size, "i8"), f"{self.name}_{len(self.exports)}"
         for storage, offset in offsets.items():
             fusion.scratch[storage] = Buffer(scratch.name, size, storage.type), offset // BYTES[storage.type]
         if size > _SCRATCH_ON_STACK:
@@ -132,12 +146,16 @@ class Executable:
 
         lines = ["%zero = arith.constant 0 : index"]
         lines += (line for buffer in call.read + call.written for line in _pointer_to_binding(buffer))
-        arguments = [f"{buffer.name}_binding: !stream.binding" for buffer in call.read]
-        arguments += [f"{scalar}: {value.type}" for value, scalar in call.scalars.items()]
-        arguments += [f"{buffer.name}_binding: !stream.binding" for buffer in call.written]
-        lines += fusion.constants + fusion.out.lines
-        self.entries[name] = _function(f"({', '.join(arguments)})", _AS_WRITTEN, lines)
-        self.called |= fusion.called
+        scalars = {scalar: str(value.type) for value, scalar in call.scalars.items()}
+        reads, writes = ({f"{b.name}_binding": "!stream.binding" for b in group} for group in (call.read, call.written))
+        given = {b.name: "!llvm.ptr" for b in call.read + call.written} | scalars
+        text = _function(given, _INTERNAL, fusion.constants + fusion.out.lines)
+        body, types = self.functions.setdefault(text, f"{name}_body"), ", ".join(given.values())
+        lines.append(f"func.call @{body}({', '.join(given)}) : ({types}) -> ()")
+        self.entries[body] = f"func.func private @{body}({types})"
+        self.entries[name] = f"func.func @{name}{_function(reads | scalars | writes, _AS_WRITTEN, lines)}"
+        self.exports.append(name)
+        self.called |= {body, *fusion.called}
         call.put_in_place_of(run, f"@{self.name}::@{name}")
 
 
@@ -215,8 +233,10 @@ class _Call:
             op.erase()
 
 
-def _function(arguments: str, attributes: str, lines: Sequence[str]) -> str:
-    return "\n".join([f"{arguments} attributes {{{attributes}}} {{", *lines, "return }"])
+def _function(arguments: Mapping[str, str], attributes: str, lines: Sequence[str]) -> str:
+    """All of a function's text that follows its name."""
+    signature = ", ".join(f"{name}: {type}" for name, type in arguments.items())
+    return "\n".join([f"({signature}) attributes {{{attributes}}} {{", *lines, "return }"])
 
 
 def _pointer_to_binding(buffer: Buffer) -> list[str]:

@@ -10,11 +10,10 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ._expressions import BYTES, Affine, Apply, Kernel, Load, Nest, Node, Reduce, Store, Unsupported, ordered
+from ._expressions import BYTES, Affine, Apply, Kernel, Load, Nest, Node, Reduce, Store, ordered
 from ._writer import Position, Writer
 
 _BLOCK_BYTES = 192 * 1024  # of a product's left operand: well within a level 2 cache
-_LONGEST_SUM = 4096  # a few sums longer than this are quicker, and more accurate, with IREE's partial sums
 _LONGEST_EPILOGUE = 16  # operations; more are not worth a copy for each register
 _SLOW = ("math.", "arith.divf")
 
@@ -73,8 +72,6 @@ class _Reduction:
         self.depth_counter, self.depth = list(self.inner.items())[-1]
         body = ordered([reduce.update])
         self.lanes = loops.lanes(body)
-        if math.prod(self.inner.values()) > _LONGEST_SUM and math.prod(self.outer.values()) < self.lanes:
-            raise Unsupported
         loads = [node for node in body if isinstance(node, Load) and node.counters & set(reduce.sizes)]
         self.along, self.rows = self._counters(loads)
         self.columns, self.row_count = self.outer.pop(self.along, 1), self.outer.pop(self.rows, 1)

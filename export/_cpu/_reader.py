@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from iree.compiler import ir
@@ -37,6 +37,17 @@ _STORE = "iree_tensor_ext.dispatch.tensor.store"
 _UNCHANGED = ("iree_tensor_ext.dispatch.workload.ordinal", "util.assume.int")
 _BINDING = re.compile(r"!iree_tensor_ext\.dispatch\.tensor<\w+:tensor<((?:\d+x)*)(\w+)>>")
 _DYNAMIC = -(2**63)
+
+_LONGEST_SUM = 4096  # terms; only beyond this can the order of a sum depend on how many there are beside it
+_PARTS = 32
+_SUMS = ("arith.addf", "arith.addi")
+_IDEMPOTENT = tuple(f"arith.{name}" for name in ("andi", "ori", "maximumf", "minimumf", "maxsi", "minsi"))
+
+
+class Moved(NamedTuple):
+    axis: int
+    start: Affine
+    step: int
 
 
 def read(function: ir.Operation) -> Kernel:
@@ -90,14 +101,17 @@ class _Reader:
 
     def _nest(self, shape: Sequence[int], targets: list[tuple[ir.Value, Any]]) -> None:
         """Adds the nest that stores some tensors of one shape, after any that it needs."""
+        self._add(shape, lambda index: [Store(*place(index), self.element(t, index)) for t, place in targets])
+        self.kept |= dict(targets)
+
+    def _add(self, shape: Sequence[int], stores: Callable[[Index], list[Store]], *, may_reduce: bool = True) -> None:
         if 0 in shape:
             raise Unsupported
         outer = self.found, self.open
         index, sizes = self._counters(shape)
-        self.found, self.open = {}, sizes
-        stores = tuple(Store(*place(index), self.element(tensor, index)) for tensor, place in targets)
-        self.kernel.nests.append(Nest(sizes, stores))
-        self.kept |= dict(targets)
+        self.found, self.open = {}, sizes if may_reduce else None
+        nest = Nest(sizes, tuple(stores(index)))
+        self.kernel.nests.append(nest)
         self.found, self.open = outer
 
     def _counters(self, shape: Sequence[int]) -> tuple[Index, dict[str, int]]:
@@ -188,17 +202,60 @@ class _Reader:
             lengths |= {
                 e.position: n for e, n in zip(map.results, shape, strict=True) if isinstance(e, ir.AffineDimExpr)
             }
-        at = dict(zip(_axes(maps[-1]), index, strict=True))
-        reduced = [axis for axis in range(maps[-1].n_dims) if axis not in at]
+        reduced = [axis for axis in range(maps[-1].n_dims) if axis not in _axes(maps[-1])]
         if not all(lengths.get(axis) for axis in reduced):
             raise Unsupported
-        counters, sizes = self._counters([lengths[axis] for axis in reduced])
-        at |= zip(reduced, counters, strict=True)
-        initial = self.element(op.operands[-1], index)
-        partial = Partial(initial.type, frozenset(sizes).union(*(Counter("index", a).counters for a in index)))
+        shape, ranges = _shape(op.results[0]), {axis: lengths[axis] for axis in reduced}
+        if math.prod(ranges.values()) > _LONGEST_SUM and math.prod(shape) < _PARTS / 4:
+            return self._in_parts(op, index, ranges)
+        return self._fold(op, index, ranges, self.element(op.operands[-1], index))
+
+    def _fold(
+        self, op: ir.Operation, index: Index, ranges: dict[int, int], initial: Node, moved: Moved | None = None
+    ) -> Node:
+        """One result of a reduction over `ranges`, by axis. `moved` says where one of those starts, and its step."""
+        counters, sizes = self._counters(list(ranges.values()))
+        at = dict(zip((*_axes(_maps(op)[-1]), *ranges), (*index, *counters), strict=True))
+        if moved:
+            at[moved.axis] = at[moved.axis] * moved.step + moved.start
+        partial = _partial(initial.type, sizes, at.values())
         known = {op.regions[0].blocks[0].arguments[-1]: partial if sizes else initial}
         (update,) = self._body(op, tuple(at[axis] for axis in range(len(at))), known)
         return Reduce(initial.type, sizes, initial, partial, update) if sizes else update
+
+    def _in_parts(self, op: ir.Operation, index: Index, ranges: dict[int, int]) -> Node:
+        """A few long reductions, each as interleaved parts: these fill a vector, and a sum of them rounds less."""
+        block, shape = op.regions[0].blocks[0], _shape(op.results[0])
+        last, type = list(operations(block))[-1].operands[0].owner, str(block.arguments[-1].type)
+        axis = max(ranges, key=ranges.__getitem__)
+        turns, left = divmod(ranges[axis], _PARTS)
+        carried = [use.owner for use in block.arguments[-1].uses]
+        if not turns or carried != [last] or last.operation.name not in (*_SUMS, *_IDEMPOTENT):
+            raise Unsupported
+        name, parts = last.operation.name, self.kernel.allocate(math.prod(shape) * (_PARTS + 1), type)
+
+        def place(index: Index, part: Affine) -> tuple[Buffer, Affine]:
+            return parts, row_major((*shape, _PARTS + 1), (*index, part))
+
+        def part(whole: Index) -> list[Store]:
+            *index, lane = whole
+            zero = Apply(type, "arith.constant", (), f"value = {'0.0' if type[0] == 'f' else 0} : {type}")
+            start = zero if name in _SUMS else self.element(op.operands[-1], tuple(index))
+            total = self._fold(op, tuple(index), ranges | {axis: turns}, start, Moved(axis, lane, _PARTS))
+            return [Store(*place(tuple(index), lane), total)]
+
+        def rest(index: Index) -> list[Store]:
+            total = self.element(op.operands[-1], index)
+            if left:
+                total = self._fold(op, index, ranges | {axis: left}, total, Moved(axis, Affine(turns * _PARTS), 1))
+            return [Store(*place(index, Affine(_PARTS)), total)]
+
+        self._add((*shape, _PARTS), part, may_reduce=False)
+        self._add(shape, rest, may_reduce=False)
+        (lane,), sizes = self._counters([_PARTS])
+        partial = _partial(type, sizes, index)
+        update = Apply(type, name, (partial, Load(type, *place(index, lane))))
+        return Reduce(type, sizes, Load(type, *place(index, Affine(_PARTS))), partial, update)
 
     def _body(self, op: ir.Operation, loops: Index, known: dict[ir.Value, Node]) -> list[Node]:
         """What a linalg operation yields when its loops are at `loops`."""
@@ -245,6 +302,10 @@ class _Reader:
             above = Apply("i1", "arith.cmpf", operands, "predicate = 9 : i64")  # greater, or NaN
             return Apply(type, "arith.select", (above, *operands))
         return Apply(type, op.name, operands, attributes(op))
+
+
+def _partial(type: str, counters: Iterable[str], index: Iterable[Affine]) -> Partial:
+    return Partial(type, frozenset(counters).union(*(Counter("index", at).counters for at in index)))
 
 
 def _is_zero(node: Node) -> bool:
