@@ -74,7 +74,8 @@ def tiles(kind: Kind, family: Family, cost: RowCost, settings: Settings) -> list
         return [(32, 32), (32 * tile, tile)]
     largest = _power_of_two(min(_CALL_OPERATIONS / cost.operations, _CACHE_BYTES / cost.widest), 128, 2048)
     largest = int(largest * settings.tile_scale)
-    between = [rows for rows in (largest // 16, largest // 4) if rows >= 64]  # so that little is padded or cut up
+    # More sizes mean less padding and fewer calls, but a longer compile.
+    between = [128, 512] if largest >= 2048 else [128] if largest >= 512 else [64] if largest >= 256 else []
     return [(rows, rows) for rows in (1, 16, *between, largest)]
 
 
