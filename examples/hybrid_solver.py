@@ -48,7 +48,7 @@ def loss(solver, start, end):
     return jnp.mean((unroll(solver, start, UNROLLED) - end) ** 2, axis=(1, 2))
 
 
-def train(folder, device, steps=1500):
+def train(folder, device, steps=4000):
     optimizer = optax.adam(optax.cosine_decay_schedule(0.05, steps), b2=0.99)
     program = export.training(Solver(), loss, optimizer, {"start": export.rows(*PATCH)}, {"end": export.rows(*PATCH)})
     trainer = runtime.load(

@@ -80,6 +80,7 @@ OPERATIONS = {
     "update_in_a_loop": lambda x, k: _update_in_a_loop(x),
     "scatter": lambda x, k: x.at[k].add(x[:4], mode="drop").at[2:4].set(7).at[0].max(0.5),
     "swapped_carries": lambda x, k: _fibonacci(x),
+    "counter_out_of_range": lambda x, k: lax.fori_loop(-3, 15, lambda i, s: s * 0.9 + x[i] + x[11 - i], 0.0),
     "nested_scans": lambda x, k: _nested_scans(x),
     "stencil": lambda x, k: _stencil(x),
     "long_chain": lambda x, k: _long_chain(x),

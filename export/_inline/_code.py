@@ -62,7 +62,7 @@ class Expr:
     op: str
     type: str
     args: tuple[Expr, ...] = ()
-    data: Any = None  # a constant's bytes, a counter's depth, or a load's array and index
+    data: Any = None  # a constant's bytes, a counter's depth and count, or a load's array and index
 
     __add__, __radd__ = _binary("add"), _binary("add", swap=True)
     __sub__, __rsub__ = _binary("sub"), _binary("sub", swap=True)
@@ -165,6 +165,24 @@ class Index:
             return Index(int(value.value or 0))
         return Index(0, ((1, value.to("index"), largest),))
 
+    @staticmethod
+    def recognise(value: Expr) -> Index | None:
+        """An integer that follows from the loop counters alone, such as the step of a scan."""
+        if value.op == "counter":
+            return Index.of(value, value.data[1] - 1)
+        if value.op == "constant" and value.type in ("int32", "int64", "index"):
+            return Index(int(value.value))
+        if value.op == "select":  # JAX's test for a negative index
+            test = value.args[0]
+            known = test.op == "lt" and test.args[1].value == 0 and Index.recognise(test.args[0])
+            return Index.recognise(value.args[2]) if known and known.within(2**31) else None
+        if value.op not in ("convert", "add", "sub") or "float" in value.type:
+            return None
+        parts = [part for arg in value.args if (part := Index.recognise(arg))]
+        if len(parts) < len(value.args):
+            return None
+        return parts[0] if value.op == "convert" else parts[0] + parts[1] * (1 if value.op == "add" else -1)
+
     def __add__(self, other: Index | int) -> Index:
         other = Index(other) if isinstance(other, int) else other
         return Index(self.offset + other.offset, self.terms + other.terms)
@@ -261,7 +279,7 @@ class Writer:
         if count <= 1:
             yield from map(Index, range(count))
             return
-        outer, loop = self.statements, Loop(_node("counter", "index", data=self._depth), count, [])
+        outer, loop = self.statements, Loop(_node("counter", "index", data=(self._depth, count)), count, [])
         outer.append(loop)
         self.statements, self._depth = loop.body, self._depth + 1
         yield Index.of(loop.counter, count - 1)

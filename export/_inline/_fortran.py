@@ -68,7 +68,11 @@ class Fortran(Source):
         self.helpers: set[str] = set()  # the template's functions that it calls
         self.scalars = {argument.array for argument in routine.arguments if not argument.type.shape}
         # Tables belong to the module, so no other procedure's may have the same name.
-        super().__init__(routine, Scope([*_RESERVED, name]), "jacobian_table" if name.endswith("jacobian") else "table")
+        super().__init__(
+            routine,
+            Scope([*_RESERVED, name, name.rpartition("_eval")[0] + "_inline"]),
+            "jacobian_table" if name.endswith("jacobian") else "table",
+        )
 
     def literal(self, value: Any, type: str) -> Text:
         text = literal(value, type)

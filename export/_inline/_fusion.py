@@ -45,6 +45,7 @@ def plan(block: Block) -> Plan:
         (result,) = op.results
         mine, length = readers[result], chain[result] + 1
         costs = (op.name in _elementwise.NAMES and op.name != "convert") or op.name == "pad"
+        costs &= bool(result.shape) or "int" not in result.dtype  # an index stays in view of `Index.recognise`
         if result not in free and (length > _LONGEST_CHAIN or (costs and (len(mine) > 1 or _REPEATED in mine))):
             found.stored.add(result)
             mine, length = {op}, 0

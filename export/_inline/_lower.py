@@ -127,7 +127,7 @@ class _Lowering:
     def _while(self, op: Op, *initial: Tensor) -> list[Tensor]:
         body = op.regions[1]
         counter, start, stop = self._trip_count(op)
-        carried = {k: copy(self.writer, tensor) for k, tensor in enumerate(initial) if k != counter}
+        carried = {k: self._writable(value) for k, value in enumerate(op.operands) if k != counter}
 
         def values(count: Index) -> list[Tensor]:
             number = Tensor.scalar(count.expr().to(initial[counter].at(()).type), initial[counter].dtype)

@@ -53,7 +53,7 @@ class Source(ABC):
         self.tables = [array for array in routine.reads() if array.values is not None]
         self.names |= {array: self._name(table_stem) for array in self.tables}
         self.names |= {array: self._name("a") for array in routine.locals}
-        self.counters: dict[Expr, str] = {}
+        self.counters: dict[int, str] = {}  # by depth
         self.lines: list[str] = []
         self._block(routine.statements, 1)
 
@@ -84,7 +84,7 @@ class Source(ABC):
         if node.op == "constant":
             return self.literal(node.value, node.type)
         if node.op == "counter":
-            return self.counters[node], ATOM
+            return self.counters[node.data[0]], ATOM
         if node.op == "load":
             array = self._array(node)
             return self.load(array, self.element(array, args[0][0]))
@@ -109,9 +109,9 @@ class Source(ABC):
             if isinstance(statement, Assign):
                 self._assign(statement, depth)
                 continue
-            if statement.counter not in self.counters:
-                self.counters[statement.counter] = self._name("i")
-            before, after = self.loop(self.counters[statement.counter], statement.count)
+            if (level := statement.counter.data[0]) not in self.counters:
+                self.counters[level] = self._name("i")
+            before, after = self.loop(self.counters[level], statement.count)
             self._line(before, depth)
             self._block(statement.body, depth + 1)
             self._line(after, depth)

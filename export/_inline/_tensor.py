@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ._code import Array, Expr, Index, Writer, constant, scalar_type, select
+from ._code import Array, Expr, Index, Writer, constant, nodes, scalar_type, select
 from ._elementwise import convert, wrap
 
 Position = tuple[Index, ...]
@@ -97,6 +97,8 @@ def unravel(index: Index, shape: Sequence[int]) -> Position:
 
 def clamped(start: Expr, dtype: str, largest: int) -> Index:
     """A number from the data as an index from 0 to `largest`."""
+    if len(nodes([start])) < 16 and (index := Index.recognise(start)) and index.within(largest + 1):
+        return index
     if dtype in ("uint32", "uint64"):
         return Index.of(select(start < 0, largest, start.min(largest)), largest)
     return Index.of(select(start < 0, 0, start.min(largest)), largest)
