@@ -43,11 +43,13 @@ def run(options: argparse.Namespace) -> int:
         first, last = net.steps, _last_step(options, net.steps)
         try:
             losses, stopped_by = _train(net, advance, last, options, job, saver, signals)
-        finally:  # also when a step is not finite, for the good ones before it
+        except Exception:  # as when a step is not finite: the good ones before it are kept
             if job.rank == 0:
                 saver.save(net)
-        if job.rank == 0:
-            print(_summary(net, first, losses, stopped_by, options), flush=True)
+            raise
+        # No rank leaves before this is done, since a launcher kills them all when one exits with a signal's code.
+        job.on_first(lambda: saver.save(net))
+        job.on_first(lambda: print(_summary(net, first, losses, stopped_by, options), flush=True))
         return 128 + stopped_by if stopped_by else 0
 
 

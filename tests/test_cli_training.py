@@ -1,7 +1,6 @@
 """`pinnion train` loses nothing: not to a signal, a kill, a full disk, a NaN or another trainer."""
 
 import re
-import resource
 import shutil
 import signal
 import subprocess
@@ -150,10 +149,9 @@ def test_a_step_that_is_not_finite_keeps_the_steps_before_it(fresh):
 
 
 def test_a_save_that_is_cut_short_leaves_the_old_state(fresh):
-    def limit_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
-
-    message = run(*PINNION, "train", NET, *fresh(), "--steps", 3, code=1, preexec_fn=limit_files).err
+    with_small_files = ["sh", "-c", 'ulimit -f 1; exec "$@"', "sh"]
+    env = {"PYTHONDONTWRITEBYTECODE": "1"}  # Python's own files would be cut short too
+    message = run(*with_small_files, *PINNION, "train", NET, *fresh(), "--steps", 3, code=1, env=env).err
     assert "Cannot write net/state.safetensors" in message and "Traceback" not in message
     assert_same_bits(NET, UNBROKEN)
     assert not list(Path().rglob("*.partial"))

@@ -138,16 +138,18 @@ def test_a_host_steps_with_unequal_rows_and_every_rank_hears_of_a_failure(superv
     assert "Rank 1 failed" in first["shape"]
 
 
-def test_a_signal_to_one_rank_stops_both_at_one_step(decay_by_adam):
+@pytest.mark.parametrize("through_mpirun", [False, True])
+def test_a_signal_to_one_rank_or_to_mpirun_stops_both_at_one_step(decay_by_adam, through_mpirun):
+    number = signal.SIGUSR1 if through_mpirun else signal.SIGTERM
     for copy in ("one", "two"):
         shutil.copytree(decay_by_adam, copy)
     leave_pid = ["sh", "-c", 'echo $$ >pid$OMPI_COMM_WORLD_RANK; exec "$@"', "sh"]
     with started(*MPIRUN, *leave_pid, *PINNION, "train", "two", "--steps", "2e9", "--mpi", env=OPEN_MPI) as job:
         assert any("step" in line for line in job.stderr)
-        os.kill(int(Path("pid1").read_text()), signal.SIGTERM)
-        report = finished(job, 143).out
+        os.kill(job.pid if through_mpirun else int(Path("pid1").read_text()), number)
+        report = finished(job, 128 + number).out
     steps = steps_of(Path("two"))
-    assert report.count(f"Stopped by SIGTERM at step {steps},") == 1
+    assert report.count(f"Stopped by {number.name} at step {steps},") == 1
     pinnion("train", "one", "--steps", steps)
     assert_close("two", "one", 1e-9)
 
