@@ -176,6 +176,7 @@ def _compile(
 
 
 def _module(name: str, text: str, manifest: Manifest) -> tuple[Target, bytes]:
+    _targets.require_types(name, text)
     *hopeful, safe = _targets.flags(name, manifest.metadata)
     for flags in (*hopeful, safe):
         try:

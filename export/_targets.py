@@ -19,6 +19,16 @@ _BARE = {
 _FORMS = r"(cpu|native):[\w.-]+|cuda:sm_\d{2,3}[af]?|hip:gfx[0-9a-f]{3,4}|vulkan|native|inline"
 # Those that IREE knows. Any other GPU gets the newest before it: a driver compiles older PTX for a newer GPU.
 _PTX = (60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 120, 121)
+# The least that Vulkan promises, as is IREE's default, but with integers of every width, which desktop drivers have.
+# IREE's emulation of them gives wrong Booleans in large arrays.
+_VULKAN = (
+    '#hal.device.target<"vulkan", [#hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", '
+    '{iree_codegen.target_info = #iree_gpu.target<arch = "vp_android_baseline_2022", '
+    'features = "spirv:v1.3,cap:Shader", wgp = <compute = fp32|fp16|int64|int32|int16|int8, '
+    "storage = b64|b32|b16|b8, subgroup = none, subgroup_size_choices = [64], max_workgroup_sizes = [128, 128, 64], "
+    "max_thread_count_per_workgroup = 128, max_workgroup_memory_bytes = 16384, "
+    "max_workgroup_counts = [65535, 65535, 65535]>>}>]>"
+)
 
 
 def expand(targets: Iterable[str]) -> list[str]:
@@ -66,4 +76,13 @@ def flags(target: str, metadata: Mapping[str, Any] | None = None) -> list[list[s
         return [[device, f"--iree-cuda-target=sm_{max(known for known in _PTX if known <= version)}"]]
     if backend == "hip":
         return [[device, f"--iree-rocm-target={architecture}"]]
-    return [[device]]
+    return [[f"--iree-hal-target-device={_VULKAN}"]]
+
+
+def require_types(target: str, module: str) -> None:
+    """Refuse StableHLO that the target would compute in lower precision."""
+    if target == "vulkan" and "f64>" in module:
+        raise PinnionError(
+            "The vulkan target is float32, and this program computes in float64. Make its inputs and weights float32 "
+            '(for a PINN, give dtype="float32"), or use cpu, cuda or hip.'
+        )

@@ -1,15 +1,16 @@
-"""GPU targets, compiled and not run: see `legalise_gpu`."""
+"""GPU targets. Vulkan runs, on any driver; CUDA and HIP are only compiled here: see `legalise_gpu`."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from legalise_compare import normal
+from legalise_compare import assert_as_jax, normal
 from legalise_gpu import assert_sound
 
 from pinnion import export, train
 from pinnion.export import _targets
+from pinnion.runtime import PinnionError
 
 TARGETS = ["cuda:sm_80", "hip:gfx90a", "hip:gfx942", "hip:gfx1100"]
 
@@ -84,3 +85,15 @@ def test_a_gpu_newer_than_iree_gets_ptx_that_assembles_for_it(tmp_path):
 )
 def test_the_ptx_is_never_newer_than_the_gpu(target, ptx):
     assert f"--iree-cuda-target={ptx}" in _targets.flags(f"cuda:{target}")[0]
+
+
+def test_vulkan_refuses_float64(build):
+    with pytest.raises(PinnionError, match="vulkan target is float32"):
+        build(export.inference(jnp.negative, {"x": export.fixed(3, dtype="float64")}), targets=["vulkan"])
+
+
+def test_vulkan_runs_with_narrow_and_wide_integers(require):
+    def program(flags, key):  # the generator counts in 64 bits
+        return jnp.where(flags, flags.cumsum(), -1), ~flags, jax.random.bits(jax.random.wrap_key_data(key), (3, 5))
+
+    assert_as_jax(program, np.uint8(normal(2048) > 0), np.uint32([1, 2]), device=require(device="vulkan"))

@@ -1,4 +1,4 @@
-"""Conversions between types."""
+"""Conversions between types, and operations that IREE gets wrong only for some types."""
 
 from __future__ import annotations
 
@@ -33,8 +33,19 @@ def _product(primitive: Any, *operands: Array, **params: Any) -> Array:
     return primitive.bind(*(x.astype(dtype) if x.dtype.kind in "ub" else x for x in operands), **params)
 
 
+def _cumulative(primitive: Any, combine: Any, x: Array, *, axis: int, reverse: bool) -> Array:
+    """IREE's own scan cannot take unsigned integers."""
+    if x.dtype.kind == "u":
+        return lax.associative_scan(combine, x, reverse, axis)
+    return primitive.bind(x, axis=axis, reverse=reverse)
+
+
 RULES: dict[str, Callable[..., Any]] = {
     "conv_general_dilated": partial(_product, lax.conv_general_dilated_p),
     "convert_element_type": _convert,
+    "cummax": partial(_cumulative, lax.cummax_p, lax.max),
+    "cummin": partial(_cumulative, lax.cummin_p, lax.min),
+    "cumprod": partial(_cumulative, lax.cumprod_p, lax.mul),
+    "cumsum": partial(_cumulative, lax.cumsum_p, lax.add),
     "dot_general": partial(_product, lax.dot_general_p),
 }

@@ -110,13 +110,14 @@ def _scatter_rows(scatter: Any, operand: Array, updates: Array, starts: dict[int
         if axis in starts:
             rows += lax.broadcast_in_dim(starts[axis], shape, [0])
     rows = jnp.where(lax.broadcast_in_dim(valid, shape, [0]), rows, height).reshape(-1, 1)
-    matrix = operand.reshape(height, -1)
-    matrix = lax.concatenate([matrix, jnp.zeros_like(matrix, shape=(1, matrix.shape[1]))], 0)
+    width = operand.size // height
+    # With one column, nothing is shared out among a Vulkan workgroup's threads, and each of them makes every update.
+    zero, columns = np.zeros((), operand.dtype), (0, int(width == 1), 0)
+    matrix = lax.pad(operand.reshape(height, width), zero, [(0, 1, 0), columns])
+    updates = lax.pad(updates.reshape(len(rows), width), zero, [(0, 0, 0), columns])
     numbers = lax.ScatterDimensionNumbers((1,), (0,), (0,))
-    matrix = scatter(
-        matrix, rows, updates.reshape(len(rows), -1), dimension_numbers=numbers, indices_are_sorted=False, mode=_TRUSTED
-    )
-    return lax.transpose(lax.slice_in_dim(matrix, 0, height).reshape(operand.shape), _inverse(order))
+    matrix = scatter(matrix, rows, updates, dimension_numbers=numbers, indices_are_sorted=False, mode=_TRUSTED)
+    return lax.transpose(lax.slice(matrix, (0, 0), (height, width)).reshape(operand.shape), _inverse(order))
 
 
 def _inverse(order: Sequence[int]) -> list[int]:
