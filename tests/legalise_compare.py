@@ -1,5 +1,6 @@
 """One JAX function, taken through the stages of a build that change its code, and compared with `jax.jit`."""
 
+import contextlib
 import tempfile
 from pathlib import Path
 
@@ -8,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pinnion.export import _build, _legalise, _stablehlo, _targets
+from pinnion.export import _compiler, _legalise, _stablehlo, _targets
 from pinnion.runtime._device import open_device, parse
-from pinnion.runtime._format import Function
+from pinnion.runtime._format import Function, Target
 from pinnion.runtime._module import Context, Module
 
 
@@ -44,12 +45,11 @@ def call(function, arguments, device, target=None):
         text = _stablehlo.read(Path(folder), main)
     opened = open_device(device)
     views = [opened.upload(np.array(argument, order="C")) for argument in arguments]
-    for name in _targets.expand([target or backend]):  # a GPU's driver takes the first that is for it
-        try:
-            context = Context(Module(opened, *_build._module(name, text)))
+    for name in _targets.expand([target or backend]):
+        code = _compiler.run(text, _targets.flags(name)[0])
+        with contextlib.suppress(RuntimeError, ValueError):  # a GPU's driver refuses code for another kind
+            context = Context(Module(opened, Target(name, ()), code))
             break
-        except (RuntimeError, ValueError):
-            continue
     results = context.call(main, views)
     for view, argument in zip(views, arguments, strict=True):
         np.testing.assert_array_equal(opened.peek(view, argument.shape, argument.dtype), argument, "argument changed")

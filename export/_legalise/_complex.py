@@ -158,6 +158,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "div": _divide,
     "dot_general": partial(_product, lax.dot_general_p),
     "empty": lambda *, shape, dtype, **_: jnp.zeros(shape, dtype),
+    "empty2": lambda *, dtype, **_: jnp.zeros((), dtype),
     "eq": lambda a, b: (a.real == b.real) & (a.imag == b.imag),
     "exp": _unary(_exp),
     "exp2": _unary(lambda z: _exp(math.log(2) * z)),
