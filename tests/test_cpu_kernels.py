@@ -84,6 +84,7 @@ SCHEDULES = {
     "updates": (update, normal((4, 3), (2, 3))),
     "standardise": (lambda x: (jax.nn.standardize(x), jax.nn.softmax(x, 0), x.max(1) > 1), normal((9, 17))),
     "long sums": (lambda x: ((x * x).sum(1), x.max(), jnp.isfinite(x).all(), (x < 3).all()), normal((2, 5003))),
+    "masks": (lambda x: (jnp.triu(x, 1) + jnp.eye(7, 9, dtype="f"), jnp.tril(x).sum()), normal((3, 7, 9))),
     "gather": (lambda x: (x[np.array([4, 0, 2])].T, x[::-2, 1::3], x * np.arange(7, dtype="f")), normal((5, 7))),
     "many tensors": (lambda *xs: [x * y for x, y in zip(xs, xs[::-1], strict=True)], normal(*[3] * 20)),
 }

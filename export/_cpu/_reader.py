@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 import math
 import re
@@ -36,6 +37,7 @@ _LOAD = "iree_tensor_ext.dispatch.tensor.load"
 _STORE = "iree_tensor_ext.dispatch.tensor.store"
 _UNCHANGED = ("iree_tensor_ext.dispatch.workload.ordinal", "util.assume.int")
 _BINDING = re.compile(r"!iree_tensor_ext\.dispatch\.tensor<\w+:tensor<((?:\d+x)*)(\w+)>>")
+_DIVISIONS = {"arith.divsi": 0, "arith.divui": 0, "arith.remsi": 1, "arith.remui": 1}
 _DYNAMIC = -(2**63)
 
 _LONGEST_SUM = 4096  # terms; only beyond this can the order of a sum depend on how many there are beside it
@@ -52,20 +54,30 @@ class Moved(NamedTuple):
 
 def read(function: ir.Operation) -> Kernel:
     """Raises `Unsupported` for anything but elementwise operations, gathers and reductions of static shape."""
-    return _Reader(function.regions[0].blocks[0]).kernel
+    splits: dict[str, int] = {}
+    while True:
+        try:
+            return _Reader(function.regions[0].blocks[0], splits).kernel
+        except _Split as split:
+            splits.update([split.args])
+
+
+class _Split(Exception):
+    """Asks for another reading, in which the counter of this name is two, the inner of this size."""
 
 
 class _Reader:
     """Finds each stored tensor's element at a symbolic index, by following it back to the loads."""
 
-    def __init__(self, block: ir.Block) -> None:
-        self.kernel = Kernel()
+    def __init__(self, block: ir.Block, splits: dict[str, int]) -> None:
+        self.kernel, self.splits = Kernel(), splits
+        self.sizes: dict[Any, int] = {}  # of every counter
         self.bindings: dict[ir.Value, tuple[Buffer, list[int]]] = {}
         self.scalars: dict[ir.Value, Node] = {}
         self.kept: dict[ir.Value, Any] = {}  # tensors already in memory: index -> (buffer, address)
         self.names = (f"d{number}" for number in itertools.count())
         self.found: dict[Any, Any] = {}  # for the nest being read
-        self.open: dict[str, int] | None = None  # its counters, while it may still take a reduction
+        self.open: Index | None = None  # its index, while it may still take a reduction
         for number, argument in enumerate(block.arguments):
             self._bind(argument, f"%argument{number}")
 
@@ -109,15 +121,41 @@ class _Reader:
             raise Unsupported
         outer = self.found, self.open
         index, sizes = self._counters(shape)
-        self.found, self.open = {}, sizes if may_reduce else None
+        self.found, self.open = {}, index if may_reduce else None
         nest = Nest(sizes, tuple(stores(index)))
         self.kernel.nests.append(nest)
         self.found, self.open = outer
 
     def _counters(self, shape: Sequence[int]) -> tuple[Index, dict[str, int]]:
-        names = [next(self.names) for _ in shape]
-        sizes = {name: size for name, size in zip(names, shape, strict=True) if size > 1}
-        return tuple(Affine.of(name) if name in sizes else Affine() for name in names), sizes
+        """An index that runs over `shape`, and the sizes of its counters."""
+        sizes: dict[str, int] = {}
+
+        def axis(name: str, size: int) -> Affine:
+            if name in self.splits:
+                inner = self.splits[name]
+                return axis(f"{name}o", size // inner) * inner + axis(f"{name}i", inner)
+            if size == 1:
+                return Affine()
+            sizes[name] = self.sizes[name] = size
+            return Affine.of(name)
+
+        return tuple(axis(next(self.names), size) for size in shape), sizes
+
+    def _divide(self, value: Affine, divisor: int) -> tuple[Affine, Affine] | None:
+        """The quotient and remainder, where they are affine.
+
+        IREE merges loops even if their counters are used, as in a triangular mask, and recovers those by division.
+        """
+        if value.constant or any(name not in self.sizes or factor < 0 for name, factor in value.terms):
+            return None
+        rest = [(str(name), factor) for name, factor in value.terms if factor % divisor]
+        if sum((self.sizes[name] - 1) * factor for name, factor in rest) < divisor:
+            whole = tuple((name, factor // divisor) for name, factor in value.terms if not factor % divisor)
+            return Affine(0, whole), Affine(0, tuple(rest))
+        name, factor = max(rest, key=lambda term: term[1])
+        if divisor % factor == 0 and self.sizes[name] * factor % divisor == 0 and self.sizes[name] * factor > divisor:
+            raise _Split(name, divisor // factor)
+        return None
 
     def _window(self, op: ir.Operation, binding: ir.Value, shape: Sequence[int]) -> Any:
         """Where each element of a load's or a store's tensor lies."""
@@ -166,8 +204,7 @@ class _Reader:
             raise Unsupported
         if not _reduces(op):
             return self._parallel(op, ir.OpResult(tensor).result_number, index)
-        moving = [at for at in index if at != Affine()]
-        if self.open is not None and len(moving) == len(self.open) and set(moving) == set(map(Affine.of, self.open)):
+        if self.open is not None and _moving(index) == _moving(self.open):
             self.open = None
             return self._reduction(op, index)
         buffer = self.kernel.allocate(math.prod(shape), type)  # it is needed more than once, or beside another
@@ -298,10 +335,18 @@ class _Reader:
         if type == "index" and op.name in ("arith.addi", "arith.subi"):  # kept affine, so that a reversal has a stride
             left, right = map(Affine.of, operands)
             return Counter(type, left + right if op.name == "arith.addi" else left - right)
+        if type == "index" and op.name in _DIVISIONS:
+            value, divisor = map(Affine.of, operands)
+            if not divisor.terms and divisor.constant > 0 and (found := self._divide(value, divisor.constant)):
+                return Counter(type, found[_DIVISIONS[op.name]])
         if op.name == "arith.maximumf" and _is_zero(operands[1]):  # ReLU: as exact, in half of x86's instructions
             above = Apply("i1", "arith.cmpf", operands, "predicate = 9 : i64")  # greater, or NaN
             return Apply(type, "arith.select", (above, *operands))
         return Apply(type, op.name, operands, attributes(op))
+
+
+def _moving(index: Index) -> collections.Counter[Affine]:
+    return collections.Counter(at for at in index if at != Affine())
 
 
 def _partial(type: str, counters: Iterable[str], index: Iterable[Affine]) -> Partial:
