@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ._model import Model
 
 ENTRIES = ("predict", "jacobian")
+_LINE = 16  # the float32 in a cache line
 
 
 def llvm_file(entry: str) -> str:
@@ -27,7 +28,10 @@ def llvm_file(entry: str) -> str:
 
 @dataclass(frozen=True)
 class Layout:
-    """The state that `predict` reads, in the order of its names, as one array of a type that holds all of it."""
+    """The state that `predict` reads, as one array of a type that holds all of it.
+
+    Arrays are in the order of their names, with no gaps. Those of whole cache lines come first, and so stay aligned.
+    """
 
     offsets: dict[str, int]
     size: int  # at least 1, since C has no empty array
@@ -39,12 +43,13 @@ class Layout:
         slots = {slot for stage in stages for slot in stage.functions[0].inputs}
         arrays = {name: manifest.state[name].stored for name in sorted(manifest.state) if f"state/{name}" in slots}
         offsets, size = {}, 0
-        for name, array in arrays.items():
-            offsets[name], size = size, size + math.prod(array.shape)
+        for name in sorted(arrays, key=lambda name: math.prod(arrays[name].shape) % _LINE != 0):
+            offsets[name], size = size, size + math.prod(arrays[name].shape)
         return Layout(offsets, max(size, 1), np.result_type("float32", *(a.dtype for a in arrays.values())).name)
 
     def flatten(self, state: Mapping[str, np.ndarray]) -> np.ndarray:
-        flat = np.zeros(self.size, self.dtype)
+        space = np.zeros(self.size + _LINE, self.dtype)
+        flat = space[-space.ctypes.data // space.itemsize % _LINE :][: self.size]
         for name, offset in self.offsets.items():
             values = to_stored(state[name]).ravel()
             if values.dtype.kind in "iu" and np.abs(values.astype(np.float64)).max(initial=0) >= 2.0**53:

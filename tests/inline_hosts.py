@@ -33,7 +33,7 @@ def run(*command, cwd=None):
 def inline_only(build, program, name):
     """Builds the inline target alone, tracing no tile but the one that it uses."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_tuning, "tiles", lambda kind, family, cost: [(1, 1)])
+        patch.setattr(_tuning, "tiles", lambda *_: [(1, 1)])
         return build(program, name, ["inline"])
 
 

@@ -48,6 +48,12 @@ def test_prange(kernel):
     np.testing.assert_allclose(y, model(VARIABLES, X), atol=1e-6)
 
 
+def test_a_wrong_shape_in_prange_is_reported(kernel):
+    with pytest.raises((PinnionError, SystemError)) as caught:
+        in_parallel(kernel, X, np.zeros((100, 1), "float32"))
+    assert "'y' is float32[2]" in str(caught.value.__cause__ or caught.value)
+
+
 def test_tuples_in_and_out_and_columns_of_float64(kernel):
     @numba.njit
     def loop(x, by_tuple, by_column):
@@ -99,7 +105,7 @@ def test_compiled_loops_follow_the_state_of_their_own_model(artifact, kernel, tm
     assert loop(X[0]) == first
 
 
-def test_flat_weights_are_the_state_in_the_order_of_its_names(artifact):
+def test_flat_weights_are_the_state_in_one_line(artifact):
     flat = runtime.load(artifact).flat_weights()
     assert flat.dtype == "float32"
     np.testing.assert_array_equal(flat, np.concatenate([VARIABLES["b"], VARIABLES["w"].ravel()]))

@@ -96,6 +96,19 @@ def test_gpu_compilers_take_it(inline, command, require, tmp_path, monkeypatch):
     assert b"kernel" in (tmp_path / "kernel.bin").read_bytes()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("flag", ["-fopenmp", "-fopenacc"])
+@pytest.mark.parametrize(("compiler", "suffix"), [("gcc", "c"), ("gfortran", "f90")])
+def test_offload_directives_link_for_a_gpu(inline, compiler, suffix, flag, require, tmp_path):
+    """The link fails if the GPU's code needs a function or a table that was not marked for it."""
+    version = run(require(compiler), "-dumpversion").strip()
+    require(f"{run(compiler, '-dumpmachine').strip()}-accel-nvptx-none-gcc-{version}")
+    (tmp_path / f"main.{suffix}").write_text(OFFLOAD[suffix])
+    offload = ["-foffload=nvptx-none", "-foffload-options=-lm -misa=sm_80", "-fcf-protection=none"]
+    run(compiler, "-O2", flag, *offload, f"-I{inline}", f"main.{suffix}", "-lm", cwd=tmp_path)
+    assert b".target sm_80" in (tmp_path / "a.out").read_bytes()
+
+
 def test_any_names_are_safe(build, require):
     require("gcc"), require("gfortran")
     names = ["weights", "t1", "int", "sp", "X", "x", "sinf", "θ", "a1", "table1"]

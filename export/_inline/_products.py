@@ -14,7 +14,7 @@ from ._tensor import Position, Stored, Tensor, padded, unravel, write
 
 _LANES = 8
 _MOST_TERMS = 32  # a sum up to this long is one expression
-_BLOCK = 16  # a longer one is added up in blocks of this many terms
+_BLOCK = 4  # a longer one is added up in blocks of this many terms
 _CHAIN = 8  # the terms of an expression go into independent chains about this long, which a processor overlaps
 
 # The two factors of one term, from its place in the result and its place in the sum.
