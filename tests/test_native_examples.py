@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-from native_host import Host, run
+from native_host import Host, linked, run
 
 from pinnion import export, runtime
 
@@ -20,6 +20,22 @@ MPI = {
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "OMPI_MCA_btl": "self,vader",
 }
+
+
+PINN_IN_FORTRAN = """
+use heat
+type(heat_t) :: net
+real(8) :: losses(heat_loss_count), kappa, u
+call net%open()
+do i = 1, 4
+  call net%step()
+end do
+call net%step(losses)
+call net%get_state("params/unknowns/kappa", kappa)
+call net%predict([0.5d0, 0.25d0], u)
+print *, losses, kappa, u
+end
+"""
 
 
 @pytest.fixture
@@ -58,14 +74,15 @@ def test_two_ranks_train_as_one_does(make, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_c_solver_recovers_its_diffusivity(make, tmp_path):
+def test_a_c_solver_recovers_its_diffusivity(make, tmp_path, require):
     assert number("diffusivity", make("heat_inverse")) == pytest.approx(0.07, rel=0.01)
 
-    python, net = runtime.load(tmp_path / "build/heat"), Host(tmp_path / "build/heat")
-    losses = np.zeros(len(net.manifest.entries["step"].reports))
-    for _ in range(5):
-        net.step(losses)
-        np.testing.assert_allclose(losses, list(python.step().values()), rtol=1e-6)
+    (tmp_path / "main.f90").write_text(PINN_IN_FORTRAN)
+    _, module, library = linked(tmp_path / "build/heat", "f90")
+    run(require("gfortran"), "-std=f2008", "-Wall", "-Werror", module, "main.f90", library, folder=tmp_path)
+    python = runtime.load(tmp_path / "build/heat")
+    expected = [*python.fit(5).values(), python.state["params/unknowns/kappa"], *python([[0.5, 0.25]])]
+    np.testing.assert_allclose(np.array(run("./a.out", folder=tmp_path).split(), float), expected, rtol=1e-6)
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from flax import nnx
 from native_host import Failure, Host, batch, linked, run
 
 from pinnion import export, runtime, train
+from pinnion.export import _tuning
 from pinnion.export._native import _hal, _memory, _processor, _schedule
 from pinnion.export._native._blob import Blob
 from pinnion.runtime import PinnionError, _cpu
@@ -24,7 +25,9 @@ def compiler(require):
     return require("cc")
 
 
-def test_loops_and_branches_match_jax(build):
+def test_loops_and_branches_match_jax(build, monkeypatch):
+    plain = _tuning.cpu_flags(_tuning.Settings())[-1:]  # IREE's own kernels, which leave all control flow to the schedule
+    monkeypatch.setattr(_tuning, "cpu_flags", lambda settings: plain)
     table = np.linspace(-1, 1, 400, dtype="float32").reshape(20, 20)
 
     def model(x, turns):
@@ -44,6 +47,26 @@ def test_loops_and_branches_match_jax(build):
         found = net.evaluate("predict", x, turns)
         for name, expected in reference(x, turns).items():
             np.testing.assert_allclose(found[name], expected, atol=1e-5, err_msg=f"{name} after {turns}")
+
+
+@pytest.mark.slow
+def test_operations_that_cut_the_schedule_into_pieces_match_jax(build):
+    def model(x, index, half):
+        def turn(v, _):
+            return jnp.sort(v).at[index].add(v[jnp.argmax(v)]) / 2, jnp.argmin(v)
+
+        v, places = jax.lax.scan(turn, x, length=5)
+        solved = jnp.linalg.solve(jnp.outer(x, x) + jnp.eye(8), v)
+        chosen = jax.lax.cond(v[0] > 0, lambda: jnp.cumsum(solved), lambda: jax.lax.top_k(solved, 8)[0])
+        return {"chosen": chosen, "places": places, "spectrum": jnp.fft.fft(v), "half": half * jnp.float16([1, 2])}
+
+    inputs = {"x": export.fixed(8), "index": export.fixed(3, dtype="int32"), "half": export.fixed(2, dtype="float16")}
+    net = Host(build(export.inference(model, inputs), targets=["native"]))
+    for sign in (1, -1):
+        arguments = sign * np.linspace(1, 2, 8, dtype="float32"), np.int32([7, 0, 7]), np.float16([0.5, 3])
+        found = net.evaluate("predict", *arguments)
+        for name, expected in jax.jit(model)(*arguments).items():
+            np.testing.assert_allclose(found[name], expected, atol=1e-4, err_msg=name)
 
 
 def mixed(z, index, mask, scale, grid):
