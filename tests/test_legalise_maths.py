@@ -98,4 +98,4 @@ def test_the_error_function_and_its_relatives(device):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_the_functions_that_jax_composes_from_these(device, dtype):
     names = ["erf", "erfc", "erf_inv", "asin", "acosh", "atanh", "cosh", "exp2", "bessel_i0e", "bessel_i1e"]
-    composed([*names, "lgamma", "digamma"], dtype, device)
+    composed([*names, "lgamma", "digamma", *(["log2"] if hasattr(lax, "log2") else [])], dtype, device)

@@ -39,6 +39,7 @@ def test_scatters_out_of_range(device):
             "apply": x.at[i[:3]].apply(jnp.square),
             "batched": jax.vmap(lambda row, k: row.at[k].add(1).at[2:4].set(7))(x, i[:5]),
             "window": lax.dynamic_update_slice(x, x[:2, :3], (i[4], i[1])),
+            "unsigned": abs(x * 50).astype(np.uint8).at[i].add(200).cumsum(0),
             "flags": (x > 0).at[i].set(True),
             "gradient": jax.grad(lambda x: (x[i] ** 2).sum())(x),
         }

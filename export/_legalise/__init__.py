@@ -10,9 +10,9 @@ from functools import partial
 
 import jax
 from jax.extend.core import ClosedJaxpr
+from jax.interpreters.mlir import LoweringParameters
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from ._elementwise import PLATFORMS
 from ._interpreter import evaluate, is_wide
 from ._module import finish
 from ._refusals import Refusal
@@ -28,6 +28,9 @@ def lower(jaxpr: ClosedJaxpr) -> str:
     try:
         with jax.enable_x64(is_wide(live.jaxpr)):  # else JAX counts loops in 64 bits, which Vulkan may lack
             traced = jax.jit(partial(evaluate, live), keep_unused=True).trace(*arguments)
-            return finish(traced.lower(lowering_platforms=PLATFORMS).compiler_ir())
+            # For a platform that it has never heard of, JAX uses no LAPACK and no kernel of a vendor's. As in
+            # jax.export, which would leave custom calls, large constants must not become arguments.
+            embedded = LoweringParameters(hoist_constants_as_args=False)
+            return finish(traced.lower(lowering_platforms=("iree",), _private_parameters=embedded).compiler_ir())
     except Refusal as refusal:
         raise refusal.error() from None

@@ -20,10 +20,8 @@ from jax.extend.mlir.dialects import func, stablehlo
 from ._maths import FUNCTIONS, Maths
 from ._refusals import Refusal
 
-# For a platform that it has never heard of, JAX uses no LAPACK and no kernel of a vendor's.
-PLATFORMS = ("iree",)
-
 _DTYPES = {"f64": jnp.float64, "f32": jnp.float32, "f16": jnp.float16, "bf16": jnp.bfloat16, "ui32": jnp.uint32}
+_COEFFICIENTS = ("stablehlo.constant", "stablehlo.broadcast_in_dim", "stablehlo.select")
 
 
 def replace(module: ir.Module, operations: list[ir.Operation]) -> None:
@@ -51,6 +49,8 @@ def _functions(operation: ir.Operation) -> list[str]:
     if name == "func.call" and re.fullmatch(r"threefry2x32(_\d+)?", operation.attributes["callee"].value):
         types = {str(value.type.element_type) for value in operation.operands}
         return list(_THREEFRY) if (len(operation.operands), len(operation.results), types) == (4, 2, {"ui32"}) else []
+    if name == "fma" and getattr(operation.operands[2].owner, "name", "") in _COEFFICIENTS:
+        return []  # a step of Horner's rule, for which a plain product and sum will do
     return [name] if name in FUNCTIONS and isinstance(operation.result.type.element_type, ir.FloatType) else []
 
 
@@ -86,7 +86,7 @@ def _source(name: str, element: str, count: int) -> str:
     scalar = jax.ShapeDtypeStruct((), _DTYPES[element])
     with jax.enable_x64(element == "f64"):
         traced = jax.jit(_THREEFRY.get(name) or partial(_elementary, name)).trace(*[scalar] * count)
-        return str(traced.lower(lowering_platforms=PLATFORMS).as_text())
+        return str(traced.lower().as_text())
 
 
 def _elementary(name: str, *arguments: jax.Array) -> jax.Array:

@@ -27,6 +27,7 @@ _RULES: dict[str, Callable[..., Any]] = {
 
 # Primitives that matter only to differentiation or batching, and the parameter that holds what they compute.
 _WRAPPERS = {
+    "call": "call_jaxpr",
     "closed_call": "call_jaxpr",
     "composite": "jaxpr",
     "custom_jvp_call": "call_jaxpr",
@@ -77,6 +78,8 @@ def _apply(eqn: JaxprEqn, operands: list[Any]) -> Any:
         return evaluate(params[_WRAPPERS[name]], *operands)
     if name in _CONTROL and any(map(_needs_rule, [eqn, *_inner(eqn)])):
         return _CONTROL[name](*operands, **params)
+    if any(inner.primitive.name in _indexing.RULES or _refused(inner) for inner in _inner(eqn)):
+        raise Refusal(f"indexing or linear algebra inside {name}", "Call the inner function directly")
     if _is_complex(eqn):
         return _apply_complex(eqn, operands)
     return _apply_real(eqn, operands, params)
@@ -136,7 +139,11 @@ def _while(*operands: Any, cond_jaxpr: Any, body_jaxpr: Any, cond_nconsts: int, 
     return _loops.while_loop(test, body, list(operands[start:]), batched=bool(cond_jaxpr.out_avals[0].shape))
 
 
-def _scan(*operands: Any, jaxpr: Any, num_consts: int, num_carry: int, length: int, **params: Any) -> list[Any]:
+def _scan(*operands: Any, jaxpr: Any, length: int, **params: Any) -> list[Any]:
+    if "ft_in" in params:  # newer JAX
+        num_consts, num_carry, _ = (len(group) for group in params["ft_in"].unpack())
+    else:
+        num_consts, num_carry = params["num_consts"], params["num_carry"]
     start = num_consts + num_carry
 
     def body(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:

@@ -53,6 +53,16 @@ class Maths:
         half = self._float((self._bits(shifted) - (self._bias + 1)) << self._digits)  # 2^k itself may overflow
         return self._where(lax.abs(x) < 2.0**-60, x, 2 * (half * self._small_expm1(rest) + (half - 0.5)))
 
+    def exp2(self, x: Array) -> Array:
+        x = lax.clamp(self._real(-self._bias - self._digits - 3), x, self._real(self._bias + 2))
+        shifted = x + (self._rounder + 2 * self._bias)
+        rest = self._kept(x - self._unshifted(shifted, 2 * self._bias))
+        return self._scaled(1 + self._small_expm1(rest * float(LN2)), shifted)
+
+    def log2(self, x: Array) -> Array:
+        head, tail = self._long_log2(x)
+        return self._logarithm_of(x, head + tail)
+
     def logistic(self, x: Array) -> Array:
         return 1 / (1 + self.exponential(-x))
 
@@ -112,6 +122,12 @@ class Maths:
         result = lax.select(odd, self._flipped(result, self._bits(x)), result)
         result = self._where((x < 0) & (x > -math.inf) & ~whole, math.nan, result)
         return self._where((x == 1) | (y == 0), 1, result)
+
+    def fma(self, a: Array, b: Array, c: Array) -> Array:
+        # Newer JAX asks for this to find a product's rounding error.
+        (a_head, a_tail), (b_head, b_tail) = self._split(a), self._split(b)
+        result = self._kept(self._kept(a_head * b_head + c) + (a_head * b_tail + a_tail * b_head)) + a_tail * b_tail
+        return lax.select(lax.abs(result) < math.inf, result, a * b + c)
 
     # The baseline x86-64 has no instruction for rounding, and no CPU has one for the remainder.
 
@@ -192,7 +208,10 @@ class Maths:
         series = economised(lambda n: Fraction(2, 2 * n + 3), 0, 0.0295, 6 if self._double else 2)
         head, tail = self._constant(LN2)
         small = k * tail if correction is None else k * tail + correction
-        result = k * head + (f - (s * (f - z * _horner(z, series)) - small))
+        return self._logarithm_of(x, k * head + (f - (s * (f - z * _horner(z, series)) - small)))
+
+    def _logarithm_of(self, x: Array, result: Array) -> Array:
+        """`result`, unless x is no positive number."""
         return self._where(x > 0, self._where(x < math.inf, result, x), self._where(x == 0, -math.inf, math.nan))
 
     def _long_log2(self, x: Array) -> _Pair:

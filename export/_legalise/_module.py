@@ -29,6 +29,8 @@ def finish(module: ir.Module) -> str:
                 _mend_loop(operation)
             elif name == "stablehlo.convert":
                 _hide_widening(operation)
+            elif name == "stablehlo.fma":
+                _unfuse(operation)
             elif name == "stablehlo.reverse":
                 _reverse_as_signed(operation)
             elif name == "stablehlo.custom_call" or name.startswith("chlo."):
@@ -132,6 +134,14 @@ def _reverse_as_signed(reverse: ir.Operation) -> None:
         )
         reverse.result.replace_all_uses_with(stablehlo.bitcast_convert(array, bits))
     reverse.erase()
+
+
+def _unfuse(fma: ir.Operation) -> None:
+    """Newer JAX has this operation, and IREE has not. It fuses the two again where the processor can."""
+    a, b, c = fma.operands
+    with ir.InsertionPoint(fma), fma.location:
+        fma.result.replace_all_uses_with(stablehlo.add(stablehlo.multiply(a, b), c))
+    fma.erase()
 
 
 def _refuse(operation: ir.Operation) -> None:
