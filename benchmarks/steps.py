@@ -1,6 +1,8 @@
 """Rows of `run.py` for one Adam step of a PINN. Every peer has the same weights, points and loss."""
 
+import contextlib
 import functools
+import io
 import os
 import re
 
@@ -88,7 +90,8 @@ def nested_grad(layers, interior, edges):
 
 def deepxde(layers, interior, edges):
     os.environ["DDE_BACKEND"] = "pytorch"
-    import deepxde as dde
+    with contextlib.redirect_stderr(io.StringIO()):  # its greeting
+        import deepxde as dde
     import torch
 
     def residual(x, u):

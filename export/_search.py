@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from pinnion.runtime._progress import Progress
 from ._program import Program
 from ._tuning import METADATA, Settings
 
-CHOICES = {"tile_scale": (0.5, 2.0), "panel_kib": (8, 32), "aggressive_fusion": (True,)}
+_CHOICES: dict[str, tuple[Any, ...]] = {"tile_scale": (0.5, 2.0), "panel_kib": (8, 32), "aggressive_fusion": (True,)}
 _LEAST_GAIN = 0.03  # anything less is within the noise
 _SECONDS = 0.3  # for timing one stage
 
@@ -39,7 +40,7 @@ def tuned(program: Program, build: Callable[[Program, Path], object]) -> Program
 
         best, trials = Settings(), []
         fastest = calls(best)
-        for name, values in CHOICES.items():
+        for name, values in _CHOICES.items():
             for value in values:
                 settings = dataclasses.replace(best, **{name: value})
                 try:
@@ -63,7 +64,8 @@ def _with(program: Program, settings: Settings, **record: object) -> Program:
 def _calls(folder: Path) -> Calls:
     manifest = read_manifest(folder)
     module = open_module(folder, manifest, "cpu")
-    context, device, calls = module.acquire(), module.device, []
+    context, device = module.acquire(), module.device
+    calls: Calls = []
     largest = {stage.functions[-1].name for entry in manifest.entries.values() for stage in entry.stages}
     for case in _checks.cases(folder, manifest, "cpu"):
         function = case.function

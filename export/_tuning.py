@@ -56,11 +56,11 @@ def row_cost(jaxpr: ClosedJaxpr, rows: int) -> RowCost:
                 shape = getattr(aval, "shape", ())
                 depth = 1
                 if equation.primitive.name == "dot_general":
-                    left = equation.invars[0].aval.shape  # type: ignore[attr-defined]
+                    left = equation.invars[0].aval.shape  # type: ignore[union-attr]
                     depth = 2 * math.prod(left[axis] for axis in equation.params["dimension_numbers"][0][0])
                 operations += repeats * depth * math.prod(shape)
                 if any(size % rows == 0 for size in shape):
-                    sizes.append(math.prod(shape) * aval.dtype.itemsize)  # type: ignore[attr-defined]
+                    sizes.append(math.prod(shape) * aval.dtype.itemsize)  # type: ignore[union-attr]
     return RowCost(max(operations / rows, 1), max(sizes) / rows, sum(sizes) / rows)
 
 

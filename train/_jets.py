@@ -111,7 +111,7 @@ def _forward(
             now = {key: now[key] + nudge for key, nudge in zip(keys, nudges[depth], strict=True)}
         now[value] += bias
     now |= {name: now[name] + terms[value] * now[value] for name, terms in sums.items() if value in terms}
-    return [now[key] for key in [*wanted, *sums]], inputs
+    return [*(now[index] for index in wanted), *(now[name] for name in sums)], inputs
 
 
 def _activate(activation: Activation, z: Channels, value: Index, keys: Sequence[Key], sums: Sums) -> Channels:

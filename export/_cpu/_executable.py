@@ -6,16 +6,16 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from iree.compiler import ir
 
-from ._expressions import BYTES, Affine, Buffer, Unsupported
-from ._fusion import Callee, Fusion, callee, can_fuse, described, is_free, is_tensor, nested
+from ._call import Call
+from ._expressions import BYTES, Buffer, Unsupported
+from ._fusion import Callee, Fusion, callee, can_fuse, is_free, is_tensor, nested
 from ._loops import Loops, Machine
-from ._memory import Block, Place, lay_out, remove_copies
+from ._memory import Block, lay_out, remove_copies
 from ._reader import operations, read
 from ._writer import Writer
 
 _KERNEL_STACK = 256 * 1024  # bytes
 _SCRATCH_ON_STACK = 32 * 1024  # less than this is not worth an allocation
-_MOST_BINDINGS = 32  # IREE's limit for one dispatch
 _AS_WRITTEN = "translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
 _INTERNAL = f"{_AS_WRITTEN}, llvm.linkage = #llvm.linkage<internal>"
 
@@ -126,7 +126,7 @@ class Executable:
 
     def _replace(self, run: list[ir.Operation]) -> None:
         inputs, results = _inputs(run), _results(run)
-        call, fusion, block = _Call(inputs, results), Fusion(self.kernels, self.machine), Block()
+        call, fusion, block = Call(inputs, results), Fusion(self.kernels, self.machine), Block()
         fusion.places |= {value: call.places[value] for value in inputs if is_tensor(value)}
         fusion.scalars |= call.scalars
         fusion.read(run, block)
@@ -157,80 +157,6 @@ class Executable:
         self.exports.append(name)
         self.called |= {body, *fusion.called}
         call.put_in_place_of(run, f"@{self.name}::@{name}")
-
-
-class _Call:
-    """The host's side of a fused run. Past the limit on bindings, the smallest tensors of each type share one."""
-
-    def __init__(self, inputs: Sequence[ir.Value], results: Sequence[ir.Value]) -> None:
-        self.inputs, self.results = inputs, results
-        self.scalars = {value: f"%in{number}" for number, value in enumerate(inputs) if not is_tensor(value)}
-        tensors = sorted(filter(is_tensor, [*inputs, *results]), key=lambda value: -described(value)[1])
-        alone = len(tensors)
-        while alone + len({(value in results, described(value)[0]) for value in tensors[alone:]}) >= _MOST_BINDINGS:
-            alone -= 1
-        self.groups: dict[object, list[ir.Value]] = {value: [value] for value in tensors[:alone]}
-        for value in tensors[alone:]:
-            self.groups.setdefault((value in results, described(value)[0]), []).append(value)
-        self.read: list[Buffer] = []
-        self.written: list[Buffer] = []
-        self.places: dict[ir.Value, Place] = {}
-        for number, group in enumerate(self.groups.values()):
-            type, offset = described(group[0])[0], 0
-            strides = [size + -size % (64 // BYTES[type]) * (len(group) > 1) for _, size in map(described, group)]
-            buffer = Buffer(f"%tensor{number}", sum(strides), type)
-            (self.written if group[0] in results else self.read).append(buffer)
-            whole = Place.new(type, buffer.size, buffer)
-            for value, stride in zip(group, strides, strict=True):
-                self.places[value] = whole.part(Affine(offset), described(value)[1])
-                offset += stride
-
-    def put_in_place_of(self, run: list[ir.Operation], entry: str) -> None:
-        def flat(item: Buffer | Place) -> str:
-            return f"tensor<{item.size}x{item.type if isinstance(item, Buffer) else item.storage.type}>"
-
-        lines, latest = [], {}
-        for number, value in enumerate(self.inputs):
-            if place := self.places.get(value):
-                buffer, name = place.storage.home, f"%in{number}"
-                lines.append(f"{name}_flat = flow.tensor.reshape {name} : {value.type} -> {flat(place)}")
-                if place.size == buffer.size:
-                    latest[buffer] = f"{name}_flat"
-                    continue
-                if buffer not in latest:
-                    lines.append(f"{latest.setdefault(buffer, buffer.name)} = flow.tensor.empty : {flat(buffer)}")
-                lines.append(f"{name}_at = arith.constant {place.offset.constant} : index")
-                target = f"{latest[buffer]}[{name}_at] : {flat(place)} -> {latest[buffer]} as {flat(buffer)}"
-                lines.append(f"{name}_added = flow.tensor.update {name}_flat, {target}")
-                latest[buffer] = f"{name}_added"
-        operands = ", ".join([*(latest[buffer] for buffer in self.read), *self.scalars.values()])
-        types = ", ".join([*map(flat, self.read), *(str(value.type) for value in self.scalars)])
-        signature = f"({types}) -> ({', '.join(map(flat, self.written))})"
-        lines.append(f"{', '.join(b.name for b in self.written)} = flow.dispatch {entry}({operands}) : {signature}")
-        for number, value in enumerate(self.results):
-            place, name = self.places[value], f"%out{number}"
-            buffer, part = place.storage.home, f"[{name}_at for {name}_size]"
-            lines += [
-                f"{name}_at = arith.constant {place.offset.constant} : index",
-                f"{name}_size = arith.constant {place.size} : index",
-                f"{name}_flat = flow.tensor.slice {buffer.name}{part} : {flat(buffer)} -> {flat(place)}",
-                f"{name} = flow.tensor.reshape {name}_flat : {flat(place)} -> {value.type}",
-            ]
-        arguments = ", ".join(f"%in{number}: {value.type}" for number, value in enumerate(self.inputs))
-        names = ", ".join(f"%out{number}" for number in range(len(self.results)))
-        types = ", ".join(str(value.type) for value in self.results)
-        text = "\n".join([f"util.func @call({arguments}) -> ({types}) {{", *lines, f"util.return {names} : {types} }}"])
-
-        function = ir.Operation.parse(text)
-        block = function.regions[0].blocks[0]
-        *body, end = operations(block)
-        for op in body:
-            op.move_before(run[-1])
-        for old, new in zip([*block.arguments, *self.results], [*self.inputs, *end.operands], strict=True):
-            old.replace_all_uses_with(new)
-        function.erase()
-        for op in reversed(run):
-            op.erase()
 
 
 def _function(arguments: Mapping[str, str], attributes: str, lines: Sequence[str]) -> str:

@@ -209,7 +209,7 @@ class Fusion:
         else:
             carried = [self._private(value, block) for value in inputs if is_tensor(value)]
             self.places |= zip(filter(is_tensor, regions[0].arguments), carried, strict=True)
-        given, blocks, texts = carried, [], []
+        given, blocks, texts = carried, list[Block](), []
         for region in regions:
             if op.name == "scf.while" and blocks:
                 self.places |= zip(filter(is_tensor, region.arguments), given, strict=True)

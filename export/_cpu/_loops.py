@@ -7,10 +7,10 @@ the shape of the tile, and a row's outputs are the same in a batch of any size.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ._expressions import BYTES, Affine, Apply, Kernel, Load, Nest, Node, Reduce, Store, ordered
+from ._expressions import BYTES, Affine, Apply, Buffer, Kernel, Load, Nest, Node, Reduce, Store, ordered
 from ._writer import Position, Writer
 
 _BLOCK_BYTES = 192 * 1024  # of a product's left operand: well within a level 2 cache
@@ -33,14 +33,14 @@ class Loops:
         with self.out.scope():
             self.out.prepare(_invariant(nest), Position({}))
             if nest.reduce is None:
-                self._elementwise(nest, Position({}))
+                self.elementwise(nest, Position({}))
             else:
                 _Reduction(self, nest, nest.reduce).write()
 
     def lanes(self, nodes: Sequence[Node]) -> int:
         return self.machine.vector_bytes // max([4, *(BYTES[node.type] for node in nodes if node.type != "index")])
 
-    def _elementwise(self, nest: Nest, outer: Position) -> None:
+    def elementwise(self, nest: Nest, outer: Position) -> None:
         sizes, lanes = nest.merged(nest.sizes), self.lanes(nest.nodes)
         nodes = ordered((store.value for store in nest.stores), outer.given)
         addresses = [access.address for access in (*nest.stores, *nodes) if isinstance(access, Load | Store)]
@@ -78,7 +78,8 @@ class _Reduction:
         gathered = any(load.address.stride(self.along) not in (0, 1) for load in loads)
         self.height, self.width = self._tile_shape(gathered)
 
-        self.panel = self.block = None  # the operands to copy
+        self.panel: tuple[Load, Buffer] | None = None  # the right operand, if it is copied, and where to
+        self.block: tuple[Load, Buffer] | None = None  # the left
         self.depth_step, self.row_step = self.depth, self.row_count
         self.sums = next((s for s in nest.stores if s.buffer.type == reduce.type and not nest.in_place), None)
         self.symmetric = False
@@ -162,7 +163,7 @@ class _Reduction:
         if self.symmetric:
             self._mirror(sums)
         if self.nest.stores != (replace(sums, value=reduce),):
-            self.loops._elementwise(self.nest, Position({}, given={reduce: waiting}))
+            self.loops.elementwise(self.nest, Position({}, given={reduce: waiting}))
 
     def _tiles(self, initial: Node, stores: Sequence[Store]) -> None:
         out, height = self.out, self.height
@@ -242,7 +243,9 @@ class _Reduction:
                 self.loops.finish([Store(buffer, address, load)], cell)
         return {load: Load(load.type, buffer, address)}
 
-    def _copy_block(self, at: Position, depths: tuple[Affine, Affine], top: Affine, bottom: Affine):
+    def _copy_block(
+        self, at: Position, depths: tuple[Affine, Affine], top: Affine, bottom: Affine
+    ) -> Callable[[Affine], dict[Node, Node]]:
         """Copies the left operand tile by tile, and returns what stands in for it in the tile at a given row."""
         if self.block is None:
             return lambda row: {}

@@ -32,6 +32,7 @@ from ._expressions import (
 )
 
 Index = tuple[Affine, ...]
+Locate = Callable[[Index], tuple[Buffer, Affine]]
 
 _LOAD = "iree_tensor_ext.dispatch.tensor.load"
 _STORE = "iree_tensor_ext.dispatch.tensor.store"
@@ -74,7 +75,7 @@ class _Reader:
         self.sizes: dict[Any, int] = {}  # of every counter
         self.bindings: dict[ir.Value, tuple[Buffer, list[int]]] = {}
         self.scalars: dict[ir.Value, Node] = {}
-        self.kept: dict[ir.Value, Any] = {}  # tensors already in memory: index -> (buffer, address)
+        self.kept: dict[ir.Value, Locate] = {}  # tensors already in memory
         self.names = (f"d{number}" for number in itertools.count())
         self.found: dict[Any, Any] = {}  # for the nest being read
         self.open: Index | None = None  # its index, while it may still take a reduction
@@ -83,6 +84,8 @@ class _Reader:
 
         stores = [op for op in operations(block) if op.name == _STORE]
         if any(not op.results and op.name not in (_STORE, "func.return") for op in operations(block)):
+            raise Unsupported
+        if len({op.operands[1] for op in stores}) < len(stores):  # their order could matter
             raise Unsupported
         groups: dict[tuple[int, tuple[int, ...]], list[ir.Operation]] = {}
         for op in stores:
@@ -111,7 +114,7 @@ class _Reader:
             if others or any(place - places[0] != Affine() for place in places):
                 raise Unsupported
 
-    def _nest(self, shape: Sequence[int], targets: list[tuple[ir.Value, Any]]) -> None:
+    def _nest(self, shape: Sequence[int], targets: list[tuple[ir.Value, Locate]]) -> None:
         """Adds the nest that stores some tensors of one shape, after any that it needs."""
         self._add(shape, lambda index: [Store(*place(index), self.element(t, index)) for t, place in targets])
         self.kept |= dict(targets)
@@ -157,7 +160,7 @@ class _Reader:
             raise _Split(name, divisor // factor)
         return None
 
-    def _window(self, op: ir.Operation, binding: ir.Value, shape: Sequence[int]) -> Any:
+    def _window(self, op: ir.Operation, binding: ir.Value, shape: Sequence[int]) -> Locate:
         """Where each element of a load's or a store's tensor lies."""
         (buffer, whole), within = self.bindings[binding], self._slice(op, shape)
         return lambda index: (buffer, row_major(whole, within(index)))
@@ -233,7 +236,7 @@ class _Reader:
     def _reduction(self, op: ir.Operation, index: Index) -> Node:
         if len(op.results) > 1:
             raise Unsupported
-        maps, lengths = _maps(op), {}
+        maps, lengths = _maps(op), dict[int, int]()
         for operand, map in zip(op.operands, maps, strict=True):
             shape = _shape(operand) if map.results else ()
             lengths |= {

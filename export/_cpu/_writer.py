@@ -174,6 +174,7 @@ class Writer:
         assert isinstance(node, Counter | Load)
         stride = node.affines[0].stride(at.along)
         if varies and (stride is None or (isinstance(node, Load) and stride != 1)):
+            at = at.giving({part: self.value(part, at) for part in node.children if self._varies(part, at)})
             lanes = ", ".join(self.value(node, at.lane(lane)) for lane in range(at.lanes))
             return self.emit(f"vector.from_elements {lanes} : {type}")
         first = self.resolve(node.affines[0], at)
