@@ -1,5 +1,6 @@
 """The manual's Python runs, and its links lead somewhere."""
 
+import ast
 import re
 import subprocess
 import sys
@@ -37,3 +38,14 @@ def test_the_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], anchor
+
+
+def test_the_troubleshooting_page_quotes_real_messages():
+    trees = [
+        ast.parse(path.read_text()) for name in ("export", "runtime", "train") for path in (ROOT / name).rglob("*.py")
+    ]
+    texts = "\n".join(node.value for tree in trees for node in ast.walk(tree) if type(getattr(node, "value", 0)) is str)
+    cells = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    quotes = [part.strip() for cell in cells for quote in re.findall("`(.*?)`", cell) for part in quote.split("…")]
+    assert len(quotes) > 40
+    assert [quote for quote in quotes if quote not in texts] == []
