@@ -5,7 +5,7 @@ the true reaction, u - u³. The step is then exported for CPU, CUDA and HIP, and
 staying on the device.
 
     $ python examples/hybrid_solver.py [cpu | cuda | hip]
-    error after 200 steps: 0.9 untrained, 0.002 trained
+    error after 200 steps: 10 untrained, 0.003 trained
 """
 
 import sys
@@ -30,7 +30,8 @@ def time_step(u, reaction):
 class Solver(nnx.Module):
     def __init__(self):
         rngs = nnx.Rngs(0)
-        self.hidden, self.out = nnx.Linear(1, 8, rngs=rngs), nnx.Linear(8, 1, rngs=rngs)
+        self.hidden = nnx.Linear(1, 8, bias_init=nnx.initializers.normal(1.5), rngs=rngs)
+        self.out = nnx.Linear(8, 1, rngs=rngs)
 
     def __call__(self, u):
         return time_step(u, lambda u: self.out(jnp.tanh(self.hidden(u[..., None])))[..., 0])
@@ -48,7 +49,7 @@ def loss(solver, start, end):
     return jnp.mean((unroll(solver, start, UNROLLED) - end) ** 2, axis=(1, 2))
 
 
-def train(folder, device, steps=4000):
+def train(folder, device, steps=1500):
     optimizer = optax.adam(optax.cosine_decay_schedule(0.05, steps), b2=0.99)
     program = export.training(Solver(), loss, optimizer, {"start": export.rows(*PATCH)}, {"end": export.rows(*PATCH)})
     trainer = runtime.load(
@@ -64,7 +65,7 @@ def train(folder, device, steps=4000):
 
 def error(net, steps=200):
     x, y = np.meshgrid(*(np.linspace(0, 2 * np.pi, n, endpoint=False) for n in GRID))
-    start = (0.6 * np.sin(2 * x) * np.cos(y)).astype("float32")
+    start = np.where(np.sin(2 * x) * np.cos(y) > 0.2, 0.4, -0.4).astype("float32")
     u = net.put(start)
     for _ in range(steps):
         u = net(u)  # a device array in, a device array out
@@ -80,7 +81,7 @@ def main(device="cpu", folder="artifacts"):
     untrained = error(net)
     net.restore(f"{folder}/hybrid.safetensors")
     trained = error(net)
-    print(f"error after 200 steps: {untrained:.1g} untrained, {trained:.1g} trained")
+    print(f"error after 200 steps: {untrained:.0f} untrained, {trained:.3f} trained")
     return untrained, trained
 
 

@@ -67,7 +67,7 @@ class _Kernels:
         self.functions: dict[str, Any] = {}
         self.weights = flat_weights(model)
         _kept.append(self.weights)
-        source = weakref.proxy(model)
+        source: Any = weakref.proxy(model)  # so that dropping the model frees its device memory at once
         model._session.watchers.append(lambda: np.copyto(self.weights, flat_weights(source)))
 
 
