@@ -15,7 +15,7 @@ from ._reader import operations, read
 from ._writer import Writer
 
 _KERNEL_STACK = 256 * 1024  # bytes
-_SCRATCH_ON_STACK = 32 * 1024  # less than this is not worth an allocation
+_SCRATCH_ON_STACK = 256 * 1024  # IREE would allocate it, and fill it with zeros, in every call
 _AS_WRITTEN = "translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
 _INTERNAL = f"{_AS_WRITTEN}, llvm.linkage = #llvm.linkage<internal>"
 

@@ -15,6 +15,7 @@ from ._writer import Position, Writer
 
 _BLOCK_BYTES = 192 * 1024  # of a product's left operand: well within a level 2 cache
 _LONGEST_EPILOGUE = 16  # operations; more are not worth a copy for each register
+_WORTH_MORE_CODE = 16384  # elements
 _SLOW = ("math.", "arith.divf")
 
 
@@ -47,8 +48,8 @@ class Loops:
         work = _work(nodes)
         along = _vector_counter(sizes, addresses, work, lanes)
         length = sizes.pop(along, 1)
-        if work > _LONGEST_EPILOGUE and length >= 2 * lanes:  # two vectors at a time hide a long chain's latency
-            lanes *= 2
+        if work > _LONGEST_EPILOGUE and length >= 2 * lanes:  # several vectors at a time hide a long chain's latency
+            lanes *= 4 if length >= 4 * lanes and math.prod(nest.sizes.values()) >= _WORTH_MORE_CODE else 2
         for counters in self.out.loops(sizes):
             for start, count in self.out.blocks(length, lanes):
                 self.finish(nest.stores, replace(outer.at({**counters, along: start}), along=along, lanes=count))
