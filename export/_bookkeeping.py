@@ -13,6 +13,8 @@ from pinnion.runtime._format import HISTORY, REPORT, STEP
 
 from ._program import LOSSES, Arrays, Call, Entry, Program, Stage
 
+Carry = tuple[jax.Array, Arrays, jax.Array]  # the steps taken, the state that they changed, and the last report
+
 
 def with_bookkeeping(program: Program) -> Program:
     training = {name: entry for name, entry in program.entries.items() if entry.returns == "report"}
@@ -39,7 +41,7 @@ def looped(entry: Entry, names: tuple[str, ...]) -> Stage:
 
     def run(call: Call) -> tuple[Arrays, Arrays]:
         def one_step(changed: Arrays) -> tuple[Arrays, jax.Array]:
-            changed, values = dict(changed), {}
+            changed, values = dict(changed), dict[str, jax.Array]()
             for stage in stages:
                 inner = Call({**call.state, **changed}, {}, values, jnp.array([0, 1], jnp.int32), 0, call._family)
                 given, changes = stage.fn(inner)
@@ -51,11 +53,15 @@ def looped(entry: Entry, names: tuple[str, ...]) -> Stage:
         step = jax.jit(one_step, inline=True)
         changed, report = jax.eval_shape(step, {})
 
-        def body(carry: tuple[jax.Array, Arrays, jax.Array]) -> tuple[jax.Array, Arrays, jax.Array]:
+        def body(carry: Carry) -> Carry:
             changed, report = step(carry[1])
             return carry[0] + 1, changed, report
 
-        start = (jnp.int32(0), {name: call.state[name] for name in changed}, jnp.ones(report.shape, report.dtype))
+        start: Carry = (
+            jnp.int32(0),
+            {name: call.state[name] for name in changed},
+            jnp.ones(report.shape, report.dtype),
+        )
         taken, changed, report = jax.lax.while_loop(
             lambda carry: (carry[0] < call.work[0]) & (carry[2][-1] > 0), body, start
         )

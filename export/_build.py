@@ -7,7 +7,7 @@ import importlib
 import importlib.metadata
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -84,7 +84,7 @@ def rebuild(path: str | os.PathLike[str], targets: Iterable[str] | None = None) 
 
 
 def _build(
-    program: Program, path: Path, targets: list[str], families: Collection[Family], overwrite: bool, tune: bool = False
+    program: Program, path: Path, targets: list[str], families: tuple[Family, ...], overwrite: bool, tune: bool = False
 ) -> Path:
     if not isinstance(program, Program):
         raise PinnionError(

@@ -16,7 +16,7 @@ from pinnion.runtime._format import Array, Kind
 from ._independence import require_independent_rows
 from ._inputs import check_name, declared
 from ._models import adapt
-from ._program import Arrays, Call, Entry, Program, Stage, precision
+from ._program import Arrays, Call, Entry, Program, Stage, is_wide
 from ._user_code import blamed
 
 _PROBE_ROWS = 7919  # a prime, so that no other axis is taken for the rows
@@ -32,7 +32,7 @@ def inference(model: Any, inputs: Mapping[str, Array], *, variables: Any = None,
     network = adapt(model, variables, inputs)
     entries = row_entries(network.evaluate, inputs, derivatives, network.state)
     if any(array.rows for array in inputs.values()):
-        with precision(inputs, network.state), blamed(inputs):
+        with jax.enable_x64(is_wide(inputs, network.state)), blamed(inputs):
             require_independent_rows(network.evaluate, network.state, list(inputs.values()), "The model")
     return Program(network.state, entries)
 
@@ -65,7 +65,7 @@ class _Model:
         self._named = False
         self.outputs: dict[str, Array] = {}
         shapes = [jax.ShapeDtypeStruct(array.full_shape(_PROBE_ROWS), array.dtype) for array in inputs.values()]
-        with precision(inputs, state), blamed(inputs):
+        with jax.enable_x64(is_wide(inputs, state)), blamed(inputs):
             jax.eval_shape(self._learn_outputs, dict(state), shapes)
         self.varied = [name for name, array in inputs.items() if np.dtype(array.dtype).kind in "fc"]
         self.varying = [name for name, array in self.outputs.items() if np.dtype(array.dtype).kind in "fc"]
@@ -163,7 +163,9 @@ class _Model:
             ]
             return list((self.vjp if reverse else self.jvp)(state, arrays + seeds).values())
 
-        passes = jax.vmap(along, out_axes=len(rows) if reverse else -1)(np.eye(edges[-1], dtype=np.float32))
+        passes = jax.vmap(along, out_axes=len(rows) if reverse else -1)(
+            jnp.asarray(np.eye(edges[-1], dtype=np.float32))
+        )
         blocks = {}
         for i, output in enumerate(outputs):
             for j, varied in enumerate(inputs):

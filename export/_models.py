@@ -60,7 +60,7 @@ def adapt(model: Any, variables: Any, inputs: Mapping[str, Array]) -> Network:
         network = _Function(model, variables)
     else:
         raise PinnionError(f"The model must be an NNX module, a Linen module or a JAX function, not {model!r}.")
-    if not any(is_wide(array.dtype) for array in (*inputs.values(), *network.params.initial.values())):
+    if not is_wide(inputs, network.params.initial):
         with jax.enable_x64(False):  # NumPy's float64 scales around a float32 network become float32, as in JAX
             network.state = {k: v.astype(jax.dtypes.canonicalize_dtype(v.dtype)) for k, v in network.state.items()}
     return network
@@ -108,7 +108,9 @@ class _Linen(Network):
         # Linen has no modes, only the convention of a flag: either a field, or an argument of `__call__`.
         flags = {name: value == training for name, value in _IN_TRAINING.items()}
         arguments = {k: v for k, v in flags.items() if k in inspect.signature(type(self._module).__call__).parameters}
-        fields = {k: v for k, v in flags.items() if k in self._module.__dataclass_fields__ and k not in arguments}
+        fields: dict[str, Any] = {
+            k: v for k, v in flags.items() if k in self._module.__dataclass_fields__ and k not in arguments
+        }
         module, variables = self._module.clone(**fields), self._tree.unflatten(state)
         if training:
             key = jax.random.fold_in(

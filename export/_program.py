@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -90,14 +89,10 @@ class Program:
     @property
     def x64(self) -> bool:
         """Whether it is traced with 64-bit types. A float32 program is not, so that none creep in."""
-        inputs = [array for entry in self.entries.values() for array in entry.inputs.values()]
-        return any(is_wide(array.dtype) for array in (*inputs, *self.state.values()))
+        return is_wide(self.state, *(entry.inputs for entry in self.entries.values()))
 
 
-def precision(inputs: Mapping[str, Array], state: Mapping[str, np.ndarray]) -> AbstractContextManager[Any]:
-    """The scope in which a program with these inputs and state is traced; see `Program.x64`."""
-    return jax.enable_x64(any(is_wide(array.dtype) for arrays in (inputs, state) for array in arrays.values()))
-
-
-def is_wide(dtype: Any) -> bool:
-    return np.dtype(dtype).name in ("float64", "complex128", "int64", "uint64")
+def is_wide(*groups: Mapping[str, Array] | Mapping[str, np.ndarray]) -> bool:
+    """Whether any of these arrays needs JAX's 64-bit types."""
+    dtypes = {np.dtype(array.dtype).name for group in groups for array in group.values()}
+    return not dtypes.isdisjoint(("float64", "complex128", "int64", "uint64"))

@@ -97,22 +97,22 @@ class _Answers:
     def _loop(self, entry: Entry, loop: Loop, state: Slots) -> None:
         stages, slots = (
             [stage for stage in entry.stages if stage.name in loop.stages],
-            {**state, WORK: np.int32([0, 1])},
+            {**state, WORK: np.array([0, 1], np.int32)},
         )
         steps = _LOOP_STEPS if self._run(entry, stages, slots)[f"value/{REPORT}"][-1] else 1
         answers, tolerances = self._answer(entry, stages * steps, slots)
         answers[f"value/{REPORT}"][-1] += steps - 1
         for function in loop.functions:
-            self._record(function, {**state, WORK: np.int32([_LOOP_STEPS, 0])}, answers, tolerances)
+            self._record(function, {**state, WORK: np.array([_LOOP_STEPS, 0], np.int32)}, answers, tolerances)
 
     def _work(self, stage: Stage, function: Function) -> np.ndarray:
         if stage.kind != "sum":
-            return np.int32([0, 1])
+            return np.array([0, 1], np.int32)
         reference = self._traced.references[stage.name].function
         rows = min(
             function.rows - 3, reference.rows - 3, 2 * reference.tile + 3
         )  # several tiles, and one that is short
-        return np.int32([max(rows, 1), 0])
+        return np.array([max(rows, 1), 0], np.int32)
 
     def _run(self, entry: Entry, stages: Sequence[Stage], slots: Slots) -> Slots:
         results: Slots = {}

@@ -19,7 +19,7 @@ from ._independence import require_independent_rows
 from ._inference import row_entries
 from ._inputs import check_name, declared
 from ._models import Network, adapt
-from ._program import LOSSES, Arrays, Call, Entry, Program, Stage, precision
+from ._program import LOSSES, Arrays, Call, Entry, Program, Stage, is_wide
 from ._references import sample
 from ._tracing import SAMPLE_ROWS
 from ._trees import NamedTree
@@ -52,7 +52,7 @@ def training(
     if not network.params.names:
         raise PinnionError("The model has no weights to train. Give a function its weights as `variables`.")
     state = network.state | network.random_state()
-    with precision(batch, state), blamed(batch):
+    with jax.enable_x64(is_wide(batch, state)), blamed(batch):
         objective = _Objective(network, loss, batch, state)
         update = _Update(network.params, optimizer, objective)
     entries = row_entries(network.evaluate, inputs, False, state) | update.entries(batch)

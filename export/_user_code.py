@@ -15,7 +15,7 @@ from pinnion.runtime._format import Array
 
 _PACKAGE = Path(__file__).parent.parent
 _NOT_THE_USERS = tuple(
-    os.path.join(folder, "")
+    f"{folder}{os.sep}"
     for folder in (
         *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
         *(_PACKAGE / name for name in ("cli", "export", "runtime", "train")),

@@ -191,7 +191,8 @@ class Manifest:
         """The functions in a module for `family`, each once, with an entry point that calls it."""
         found: dict[str, tuple[Entry, Function]] = {}
         for entry in self.entries.values():
-            for group in (*entry.stages, *entry.loops):
+            groups: list[Stage | Loop] = [*entry.stages, *entry.loops]
+            for group in groups:
                 for function in group.functions:
                     if family in function.families:
                         found.setdefault(function.name, (entry, function))
