@@ -37,6 +37,7 @@ class LBFGS(Method):
             "changes": np.zeros((self.history, size), dtype),  # of the gradient, over each move
             "move": np.zeros(size, dtype),  # the last step's, whose change is not yet known
             "slope": np.zeros(size, dtype),
+            "loss": np.zeros((), dtype),  # where the last step ended
             "length": np.ones((), dtype),
         }
 
@@ -47,7 +48,9 @@ class LBFGS(Method):
         def propose(call: Call) -> tuple[Arrays, Arrays]:
             own, slope = {name: call.state[prefix + name] for name in first}, call.values["slope"]
             newest = {"moves": own["move"], "changes": slope - own["slope"]}
-            curved = jnp.sum(newest["moves"] * newest["changes"]) > 0
+            # If the points or the terms' weights have changed, so has the loss, and the pair says nothing of it.
+            same = jnp.abs(call.values[SUMS][0] - own["loss"]) <= 1e-3 * own["loss"]
+            curved = same & (jnp.sum(newest["moves"] * newest["changes"]) > 0)
             kept = {k: jnp.where(curved, jnp.concatenate([v[None], own[k][:-1]]), own[k]) for k, v in newest.items()}
             step = -own["length"] * _inverse_hessian_times(slope, kept["moves"], kept["changes"])
             return {"step": step}, {prefix + name: value for name, value in (kept | {"slope": slope}).items()}
@@ -66,7 +69,8 @@ class LBFGS(Method):
             length = jnp.where(good, jnp.where(best > 10, 4 * length, 1), length * jnp.clip(best, 0.1, 0.5))
             move = jnp.where(good, step, 0)
             variables = ansatz.unflatten(ansatz.flatten(ansatz.variables(call.state)) + move)
-            own = {"move": move, "length": jnp.where(length > 1e-12, length, 1)}
+            own = {"move": move, "loss": losses[0] + jnp.where(good, found, 0)}
+            own |= {"length": jnp.where(length > 1e-12, length, 1)}
             return {LOSSES: losses}, ansatz.stored(variables) | {prefix + name: value for name, value in own.items()}
 
         stages = [

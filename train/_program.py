@@ -105,8 +105,7 @@ class Setup:
     def _place_points(self, points: Any, random: np.random.Generator) -> None:
         problem, own = self.problem, None
         if points is None:
-            n = min(256 * 4 ** (len(problem.coordinates) - 1), 2048)
-            points = Random(n) if self.phases[-1].method._stochastic else Adaptive(n)
+            points = self._default_points()
         elif not isinstance(points, Sampler):
             if np.ndim(points) == 0:
                 raise PinnionError(
@@ -123,6 +122,15 @@ class Setup:
                 self.drawn += [region] if np.ptp(region.box, axis=1).any() else []
             self.state[POINTS + region.name] = self.ansatz.cast(found)
             self.state |= {f"{DATA}{region.name}/{key}": self.ansatz.cast(v) for key, v in region.data.items()}
+
+    def _default_points(self) -> Sampler:
+        coordinates = len(self.problem.coordinates)
+        n = min(256 * 4 ** (coordinates - 1), 2048)
+        if self.phases[-1].method._stochastic:
+            return Random(n)
+        # Twice as many residuals as weights, or the network fits only its points. A line is densely covered anyway.
+        enough = 2 * self.ansatz.size // self.problem._regions[0].width
+        return Adaptive(max(n, enough) if coordinates > 1 and enough <= 8192 else n)
 
     def _objective(self, method: Method, batch: int | None = None) -> Objective:
         most = np.inf if batch is None else count(batch, "`batch`")

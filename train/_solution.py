@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import math
 import os
+import shutil
 import tempfile
+import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -20,6 +22,7 @@ from pinnion.runtime import Model, PinnionError, _plot
 from pinnion.runtime._workers import allowed_cores
 from pinnion.train._ansatz import UNKNOWNS
 from pinnion.train._program import RowFunction, Setup
+from pinnion.train._regions import count
 
 Reason = Literal["converged", "stalled", "seconds", "steps", "callback"]
 
@@ -35,20 +38,22 @@ _MESSAGES = {
 
 
 class Workshop:
-    """Builds programs for one device, in a folder that lasts as long as it does."""
+    """Builds programs for one device, each in a folder that lasts as long as its model."""
 
     def __init__(self, device: str, threads: int | None) -> None:
-        self._device, self._threads = device, allowed_cores() if threads is None else threads
+        self._device, self._threads = device, allowed_cores() if threads is None else count(threads, "`threads`")
         self.rows = 1024 if str(device).startswith("cpu") else 16384  # in one call of an evaluator
-        self._folder = tempfile.TemporaryDirectory(prefix="pinnion-")
 
     def load(self, program: Program) -> Model:
-        path = Path(tempfile.mkdtemp(dir=self._folder.name), "solution")
-        build_for_device(program, path, self._device)
-        return runtime.load(path, device=self._device, threads=self._threads)
-
-    def __del__(self) -> None:
-        self._folder.cleanup()
+        folder = tempfile.mkdtemp(prefix="pinnion-")
+        try:
+            path = build_for_device(program, Path(folder, "solution"), self._device)
+            model = runtime.load(path, device=self._device, threads=self._threads)
+        except BaseException:
+            shutil.rmtree(folder)
+            raise
+        weakref.finalize(model, shutil.rmtree, folder, ignore_errors=True)
+        return model
 
 
 class Solution:
@@ -143,10 +148,10 @@ class Solution:
             shapes = ", ".join(f"{name} is {column.shape}" for name, column in zip(names, columns, strict=True))
             raise PinnionError(f"The coordinates must have the same shape, or be single numbers, but {shapes}.")
         x = np.stack(np.broadcast_arrays(*columns), -1)
-        count, rows, model = math.prod(x.shape[:-1]), self._workshop.rows, self._evaluator(key, fn)
-        tiles = np.resize(x, (max(math.ceil(count / rows), 1), rows, len(names)))
+        n, rows, model = math.prod(x.shape[:-1]), self._workshop.rows, self._evaluator(key, fn)
+        tiles = np.resize(x, (max(math.ceil(n / rows), 1), rows, len(names)))
         return jax.tree.map(
-            lambda *parts: np.concatenate(parts)[:count].reshape(x.shape[:-1] + parts[0].shape[1:]),
+            lambda *parts: np.concatenate(parts)[:n].reshape(x.shape[:-1] + parts[0].shape[1:]),
             *(model.call(FIELDS, tile) for tile in tiles),
         )
 

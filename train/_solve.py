@@ -57,11 +57,10 @@ def solve(
     if stray := sorted(set(options) - set(known)):
         raise PinnionError(f"solve has no option {stray[0]!r}. Beside its own, it takes {', '.join(known)}.")
     started = time.perf_counter()
-    with Progress("preparing") as progress:
-        setup = Setup(problem, **options)
-        for line in [*str(problem).splitlines(), *setup.notes]:
-            progress.update(line, now=True)
-    workshop = Workshop(device, threads)
+    workshop, setup = Workshop(device, threads), Setup(problem, **options)
+    for line in [*str(problem).splitlines(), *setup.notes]:
+        with Progress(line):
+            pass
     model = workshop.load(setup.program(setup.training() | setup.entry(FIELDS, setup.fields(), workshop.rows)))
     compiled = time.perf_counter()
     watch = _Watch(setup.phases[-1].first, setup.phases[-1].method._patience)
@@ -135,7 +134,8 @@ def _held_out(setup: Setup, model: Model) -> dict[str, float]:
     state, random = model.state, np.random.default_rng([int(model.steps), 2])
     trained = {POINTS + region.name: state[POINTS + region.name] for region in setup.drawn}
     rounds = []
-    for _ in range(math.ceil(HELD_OUT_POINTS / max(map(len, trained.values()), default=math.inf))):
+    most = max(len(points) for name, points in state.items() if name.startswith(POINTS))
+    for _ in range(math.ceil(HELD_OUT_POINTS / most)):
         model.set_state({POINTS + r.name: r.uniform(random, len(trained[POINTS + r.name])) for r in setup.drawn})
         rounds.append(_losses(model))
     model.set_state(trained)
