@@ -22,7 +22,7 @@ def error(found, expected):
         pytest.param("cosine", 50, 1e-6, marks=slow),
         pytest.param("lotka_volterra", 70, 1e-5, marks=slow),
         pytest.param("three_levels", 50, 1e-5, marks=slow),
-        pytest.param("heat", 100, 1e-2, marks=slow),
+        pytest.param("heat", 70, 5e-5, marks=slow),
         pytest.param("burgers", 200, 3e-2, marks=slow),
     ],
 )
@@ -70,6 +70,7 @@ def test_the_examples_references_are_the_published_ones(example, shared_data):
         ("three_levels", "problem", "reported"),
         ("bloch", "problem", "reported"),
         ("heat", "with_data", "reported"),
+        ("boundary_value", "problem", None),
         ("poisson", "problem", None),
         ("burgers", "problem", "options"),
         ("schrodinger", "problem", "options"),
