@@ -34,7 +34,11 @@ def reference():
     def rate(t, h):
         return 1j * (np.fft.ifft(-(k**2) / 2 * np.fft.fft(h)) + abs(h) ** 2 * h)
 
-    return xs, ts, solve_ivp(rate, ts[[0, -1]], 2 / np.cosh(xs) + 0j, "DOP853", ts, rtol=1e-9, atol=1e-9).y
+    return (
+        xs,
+        ts,
+        solve_ivp(rate, ts[[0, -1]], 2 / np.cosh(xs) + 0j, "DOP853", ts, rtol=1e-9, atol=1e-9, max_step=1e-3).y,
+    )
 
 
 if __name__ == "__main__":

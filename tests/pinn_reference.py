@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from pinnion.export._program import LOSSES, Call
-from pinnion.export._references import QUICK
+from pinnion.export._references import quick_options
 from pinnion.runtime._format import STEP
 
 
@@ -18,7 +18,7 @@ class InJax:
         def fn(state, inputs, values, work):
             return stage.fn(Call(state, inputs, values, work, 0, self.family))
 
-        compiled = self._compiled.setdefault(stage.name, jax.jit(fn, compiler_options=QUICK))
+        compiled = self._compiled.setdefault(stage.name, jax.jit(fn, compiler_options=quick_options()))
         workers = self.workers if stage.kind == "split" else 1
         with jax.enable_x64(self.program.x64):
             parts = [compiled(self.state, inputs or {}, values, np.int32([at, workers])) for at in range(workers)]

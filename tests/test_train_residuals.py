@@ -9,7 +9,7 @@ import sympy as sp
 from flax import linen
 
 from pinnion import train
-from pinnion.export._references import QUICK
+from pinnion.export._references import quick_options
 from pinnion.train._networks import Network
 from pinnion.train._objective import Objective
 from pinnion.train._program import Setup
@@ -29,7 +29,7 @@ def float64():
 
 
 def quickly(fn, *arguments):
-    return jax.jit(fn).lower(*arguments).compile(QUICK)(*arguments)
+    return jax.jit(fn).lower(*arguments).compile(quick_options())(*arguments)
 
 
 @pytest.mark.parametrize(

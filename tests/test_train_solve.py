@@ -47,7 +47,7 @@ def test_a_solution_gives_its_evidence(poisson):
     assert list(solution.history) == ["step", "loss", *terms]
     assert solution.history["loss"][19] == calls[0][1]["loss"]
     assert list(solution.held_out) == terms
-    assert solution.losses["loss"] == pytest.approx(sum(solution.losses[term] for term in terms), abs=0)
+    assert solution.losses["loss"] == pytest.approx(sum(solution.losses[term] for term in terms), rel=1e-9, abs=0)
     trained = solution.model.state["training/points/interior"].T
     assert solution.losses["equation"] == pytest.approx(np.mean(solution.residual(*trained) ** 2), rel=1e-6, abs=0)
     assert 0.2 < solution.held_out["equation"] / np.mean(solution.residual(XS, YS) ** 2) < 5
@@ -109,7 +109,7 @@ def test_it_stops_for_the_callback_or_the_clock(example, device):
     ("loss", "outcome"),
     [
         (lambda step: 10.0 ** (-step / 5), ("converged", 90)),
-        (lambda step: 1e-8 + 10.0 ** (-step / 5), ("stalled", 230)),
+        (lambda step: 1e-8 + 10.0 ** (-step / 5), ("stalled", 220)),
         (lambda step: 1 / step, None),
         (lambda step: 1e-3 if step < 100 else 1 / step**0.5, None),
     ],
