@@ -11,7 +11,7 @@ LOWER_PRECISION = re.compile(r"tf32|xf32|bf16|[._]f16|fp8|bf8")
 
 
 def assert_sound(program, target, folder, assemblers=()):
-    """Compile for `target` as a build does. Its kernels assemble, lack no symbol, and use no type narrower than float32."""
+    """Compile for `target` as a build does. The kernels assemble, lack no symbol, and keep their precision."""
     traced = _tracing.trace(with_bookkeeping(program), "net", ["gpu"])
     for function in traced.functions.values():
         _stablehlo.write(folder, function.function, _legalise.lower(function.jaxpr))

@@ -26,6 +26,7 @@ UNARY = {
 BINARY = {"pow": (lax.pow, np.power, 1.5), "atan2": (lax.atan2, np.arctan2, 3), "fmod": (lax.rem, np.fmod, 0)}
 SPECIAL = [0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, 2.5, np.inf, -np.inf, np.nan]
 NEAREST_TO_A_QUARTER_TURN = {"float64": 6381956970095103 * 2.0**797, "float32": 16367173 * 2.0**72}
+ELSEWHERE = [("float64", "cpu:baseline"), ("float32", "vulkan")]
 
 
 def samples(dtype):
@@ -49,7 +50,11 @@ def all_functions(x, y):
 
 @pytest.fixture(
     scope="module",
-    params=[("float64", None), ("float32", None), ("float64", "cpu:baseline"), ("float32", "vulkan")],
+    params=[
+        ("float64", None),
+        ("float32", None),
+        *(pytest.param(param, marks=pytest.mark.slow) for param in ELSEWHERE),
+    ],
     ids=lambda param: "-".join(filter(None, param)),
 )
 def evaluated(request, device, require):

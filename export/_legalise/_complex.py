@@ -17,11 +17,12 @@ from jax import Array, lax
 from . import _fourier, _linalg
 
 # These act on the two parts separately.
-LINEAR = frozenset(
-    """add add_any broadcast_in_dim concatenate copy cumsum device_put dynamic_slice dynamic_update_slice gather name neg
-    optimization_barrier pad reduce_sum reduce_window_sum reshape rev scatter select_n sharding_constraint slice split
-    squeeze stack stage stop_gradient sub tile transpose unstack""".split()  # noqa: SIM905
-)
+LINEAR = {
+    *("add", "add_any", "sub", "neg", "cumsum", "reduce_sum", "reduce_window_sum", "select_n"),
+    *("broadcast_in_dim", "concatenate", "pad", "reshape", "rev", "split", "squeeze", "stack", "tile", "transpose"),
+    *("dynamic_slice", "dynamic_update_slice", "gather", "scatter", "slice", "unstack"),
+    *("copy", "device_put", "name", "optimization_barrier", "sharding_constraint", "stage", "stop_gradient"),
+}
 
 
 def part(params: dict[str, Any], index: int) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Gathers and updates.
 
-IREE trusts indices, so it reads and writes outside an array, and it updates in place even when the array is the caller's.
-Here every index is in range by the time IREE sees it, and every update makes a new array.
+IREE trusts indices, so it reads and writes outside an array, and it updates in place even when the array is the
+caller's. Here every index is in range by the time IREE sees it, and every update makes a new array.
 """
 
 from __future__ import annotations

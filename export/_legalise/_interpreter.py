@@ -49,7 +49,10 @@ def evaluate(closed: ClosedJaxpr | Jaxpr, *arguments: Any) -> list[Any]:
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(_constant, constants), *arguments], strict=True))
 
     def read(atom: Any) -> Any:
-        return _constant(np.asarray(atom.val, atom.aval.dtype)) if isinstance(atom, Literal) else values[atom]
+        if not isinstance(atom, Literal):
+            return values[atom]
+        dtype = getattr(atom.aval, "dtype", None)
+        return _constant(np.asarray(atom.val, dtype) if isinstance(dtype, np.dtype) else atom.val)  # else a random key
 
     for eqn in jaxpr.eqns:
         traceback = eqn.source_info.traceback
@@ -65,8 +68,7 @@ def evaluate(closed: ClosedJaxpr | Jaxpr, *arguments: Any) -> list[Any]:
 
 def is_wide(jaxpr: Jaxpr) -> bool:
     """Whether any value is of a type that JAX has only under `enable_x64`."""
-    dtypes = {atom.aval.dtype for atom in [*jaxpr.invars, *jaxpr.outvars]}
-    dtypes.update(dtype for eqn in _equations(jaxpr) for dtype in _dtypes(eqn))
+    dtypes = {dtype for part in [jaxpr, *_equations(jaxpr)] for dtype in _dtypes(part)}
     return any(str(dtype) in ("float64", "int64", "uint64", "complex128") for dtype in dtypes)
 
 
@@ -97,17 +99,19 @@ def _apply_complex(eqn: JaxprEqn, operands: list[Any]) -> Any:
         return getattr(operands[0], name)
     if name == "complex":
         return _Pair(*jnp.broadcast_arrays(*operands))
-    if name in _complex.LINEAR and params.get("update_jaxpr" if name == "scatter" else "") is None:
+    if name in _complex.LINEAR and params.get("update_jaxpr") is None:
         parts = [
             _apply_real(eqn, [x[n] if isinstance(x, _Pair) else x for x in operands], _complex.part(params, n))
             for n in range(2)
         ]
         if not eqn.primitive.multiple_results:
             return _Pair(*parts)
-        return [_Pair(a, b) if _complex_type(v.aval.dtype) else a for v, a, b in zip(eqn.outvars, *parts, strict=True)]
+        return [
+            _Pair(a, b) if _complex_type(_array(v).dtype) else a for v, a, b in zip(eqn.outvars, *parts, strict=True)
+        ]
     if name not in _complex.RULES:
         raise Refusal(f"{name} of complex numbers", "Write it in terms of their real and imaginary parts")
-    shapes = tuple(jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in eqn.invars)
+    shapes = tuple(map(_array, eqn.invars))
     results = evaluate(_expansion(name, shapes, tuple(params.items())), *operands)
     return results if eqn.primitive.multiple_results else results[0]
 
@@ -198,8 +202,12 @@ def _inner(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
         yield from _equations(jaxpr)
 
 
-def _dtypes(eqn: JaxprEqn) -> list[Any]:
-    return [atom.aval.dtype for atom in [*eqn.invars, *eqn.outvars] if hasattr(atom.aval, "dtype")]
+def _dtypes(part: Jaxpr | JaxprEqn) -> list[Any]:
+    return [atom.aval.dtype for atom in [*part.invars, *part.outvars] if hasattr(atom.aval, "dtype")]
+
+
+def _array(atom: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype)
 
 
 def _is_complex(eqn: JaxprEqn) -> bool:

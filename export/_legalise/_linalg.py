@@ -1,8 +1,8 @@
 """Cholesky and LU factors and triangular solves, from operations that IREE has.
 
-Small matrices are eliminated one row at a time. Large real ones are cut into equal blocks, so that nearly all the work is
-one matrix product, compiled once. The inverse of a diagonal block is only as good as the block's condition allows, so
-each use of one is followed by a step of iterative refinement.
+Small matrices are eliminated one row at a time. Large real ones are cut into equal blocks, so that nearly all the
+work is one matrix product, compiled once. The inverse of a diagonal block is only as good as the block's condition
+allows, so each use of one is followed by a step of iterative refinement.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ def _is_blocked(matrix: Array) -> bool:
 
 
 def _padded(matrix: Array, most: int) -> tuple[Array, int, int]:
-    """The matrix, continued as the identity to fill whole blocks; then how many there are along a side, and their size."""
+    """The matrix, continued as the identity to fill whole blocks; then their count along a side, and their size."""
     blocks = -(-len(matrix) // most)
     size = -(-len(matrix) // (16 * blocks)) * 16
     padded = jnp.pad(matrix, (0, blocks * size - len(matrix)))
@@ -149,24 +149,33 @@ def _substitution(matrix: Array, right: Array, lower: bool) -> Array:
 
 
 def _blocked_substitution(matrix: Array, right: Array, lower: bool, transposed: bool) -> Array:
-    """The matrix is never copied: in place of padding, the last block overlaps the one before it."""
+    """The matrix is read by rows and never copied: in place of padding, the last block overlaps the one before it."""
     height, size = len(matrix), 16 if right.shape[1] < 16 else 64
-    starts = np.minimum(np.arange(0, height, size), height - size).astype(np.int32)[:: 1 if lower else -1]
+    starts = np.minimum(np.arange(0, height, size), height - size).astype(np.int32)
+    starts = starts if lower else height - size - starts
     corners = jax.vmap(lambda start: lax.dynamic_slice(matrix, (start, start), (size, size)))(starts)
-    corners = (jnp.tril if lower else jnp.triu)(corners.mT if transposed else corners)
-    inverses = jax.vmap(lambda corner: _substitution(corner, jnp.eye(size, dtype=matrix.dtype), lower))(corners)
+    corners, identity = corners.mT if transposed else corners, jnp.eye(size, dtype=matrix.dtype)
+    if transposed:  # the rows of the overlap are solved, and taken from the rest, before the last block has its turn
+        fresh = np.ones((len(starts), size), bool)
+        fresh[-1] = np.arange(size)[:: 1 if lower else -1] >= size - abs(starts[-1] - starts[-2])
+        corners = jnp.where(jnp.asarray(fresh)[:, None] & jnp.asarray(fresh)[..., None], corners, identity)
+    corners = jnp.tril(corners) if lower else jnp.triu(corners)
+    inverses = jax.vmap(lambda corner: _substitution(corner, identity, lower))(corners)
     cut = partial(lax.dynamic_slice_in_dim, slice_size=size, allow_negative_indices=False)
 
     def step(j: Array, x: Array) -> Array:
-        start, x, along = block(jnp.asarray(starts), j), in_place(x), 0 if transposed else 1
-        panel = cut(matrix, start, axis=1 - along)
-        column = lax.broadcasted_iota(np.int32, panel.shape, along)
-        panel = jnp.where(column < start if lower else column >= start + size, panel, 0)
-        rest = cut(right, start) - (panel.T if transposed else panel) @ x
-        part = _refined(block(corners, j), block(inverses, j), rest)
+        start, solve = block(jnp.asarray(starts), j), partial(_refined, block(corners, j), block(inverses, j))
+        panel = cut(matrix, start)
+        panel = jnp.where(_columns(panel) < start if lower != transposed else _columns(panel) >= start + size, panel, 0)
+        if transposed:
+            part = solve(cut(x, start))
+            x -= (part.T @ panel).T
+        else:
+            x = in_place(x)
+            part = solve(cut(right, start) - panel @ x)
         return lax.dynamic_update_slice_in_dim(x, part, start, 0, allow_negative_indices=False)
 
-    return count(0, len(starts), step, owned(right.shape, right.dtype))
+    return count(0, len(starts), step, right if transposed else owned(right.shape, right.dtype))
 
 
 def _swapped(x: Array, k: Any, other: Array) -> Array:

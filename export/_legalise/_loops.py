@@ -1,7 +1,8 @@
 """Loops that fill a large array.
 
 IREE copies a loop's carried array at every use in every turn, so filling one takes quadratic time. It makes no copy of
-what comes out of an optimisation barrier, but then also no check that the buffer is the loop's own: `owned` sees to that.
+what comes out of an optimisation barrier, but then also no check that the buffer is the loop's own: `owned` sees
+to that.
 """
 
 from __future__ import annotations

@@ -56,7 +56,7 @@ def _by_network(keys: list[Array], axis: int) -> Array:
         swap = _is_before(theirs, mine) == lax.broadcast_in_dim(place < partner, shape, [axis])
         return [lax.select(swap, a, b) for a, b in zip(theirs, mine, strict=True)], None
 
-    return lax.scan(exchange, keys, np.array(masks, np.int32))[0][-1]
+    return lax.scan(exchange, keys, jnp.array(masks, np.int32))[0][-1]
 
 
 def _permuted(x: Array, order: Array, axis: int) -> Array:
