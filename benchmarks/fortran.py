@@ -3,7 +3,10 @@
     python benchmarks/fortran.py [--keep FOLDER]
 
 The peers are plain loops and `matmul`, each with x(feature, point) and x(point, feature), and OpenBLAS on one thread.
-All are float32, built by gfortran -O3 -march=native with the sizes as constants and their work arrays on the stack.
+All are float32, built by gfortran -O3 -march=native with their work arrays on the stack. They are built twice: with the
+layers' sizes as constants, which is their best case, and with sizes that are known only at run time, as when a model
+reads its network from a file.
+
 A ratio is the peer's time over pinnion's, so above 1 pinnion is faster. It needs gfortran and OpenBLAS.
 """
 
@@ -23,6 +26,7 @@ from pinnion import export
 HERE = Path(__file__).parent
 ROWS = (1, 16, 1372)
 ROUNDS = 25
+SIZES = ("constant", "run-time")
 FLAGS = ("-O3", "-march=native", "-fstack-arrays")
 
 
@@ -41,16 +45,17 @@ def build(name: str, folder: Path) -> None:
     (folder / "weights.bin").write_bytes(b"".join(np.asarray(array[...], np.float32).tobytes() for array in arrays))
 
     template = jinja2.Template((HERE / "fortran.f90.jinja").read_text(), trim_blocks=True, lstrip_blocks=True)
-    source = template.render(name=name, sizes=sizes, scaled=scaled, rows=ROWS, rounds=ROUNDS)
-    (folder / "benchmark.f90").write_text(source)
-    files = [native / f"{name}.f90", "benchmark.f90", native / f"lib{name}.a"]
-    subprocess.run(["gfortran", *FLAGS, *files, "-lopenblas", "-o", "benchmark"], cwd=folder, check=True)
+    facts = {"name": name, "sizes": sizes, "scaled": scaled, "rows": ROWS, "rounds": ROUNDS}
+    for known in SIZES:
+        (folder / f"{known}.f90").write_text(template.render(facts, constant=known == "constant"))
+        files = [native / f"{name}.f90", f"{known}.f90", native / f"lib{name}.a"]
+        subprocess.run(["gfortran", *FLAGS, *files, "-lopenblas", "-o", known], cwd=folder, check=True)
 
 
-def measure(folder: Path) -> dict[int, dict[str, float]]:
+def measure(folder: Path, known: str) -> dict[int, dict[str, float]]:
     """Seconds a call, by rows and method."""
     environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
-    printed = subprocess.check_output(["./benchmark"], cwd=folder, env=environment, text=True)
+    printed = subprocess.check_output([f"./{known}"], cwd=folder, env=environment, text=True)
     times: dict[int, dict[str, float]] = defaultdict(dict)
     for rows, method, seconds, error in map(str.split, printed.splitlines()):
         if not float(error) < 1e-5:
@@ -80,10 +85,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         for name in ("eddy_stress", "convection"):
             folder = (keep or Path(temporary)) / name
-            if not (folder / "benchmark").exists():
+            if not (folder / SIZES[-1]).exists():
                 folder.mkdir(parents=True, exist_ok=True)
                 build(name, folder)
-            report(name, measure(folder))
+            for known in SIZES:
+                report(f"{name}, {known} sizes", measure(folder, known))
 
 
 if __name__ == "__main__":

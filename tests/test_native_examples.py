@@ -109,4 +109,4 @@ def test_published_networks_give_their_published_outputs(name, example, build, s
 def test_the_benchmark_runs_and_its_methods_agree(tmp_path, require):
     require("gfortran")
     printed = run(sys.executable, ROOT / "benchmarks/fortran.py", folder=tmp_path)
-    assert len(re.findall(r"^ +(?:1|16|1372) +[\d.]+x", printed, re.M)) == 6
+    assert len(re.findall(r"^ +(?:1|16|1372) +[\d.]+x", printed, re.M)) == 12

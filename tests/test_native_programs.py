@@ -26,7 +26,9 @@ def compiler(require):
 
 
 def test_loops_and_branches_match_jax(build, monkeypatch):
-    plain = _tuning.cpu_flags(_tuning.Settings())[-1:]  # IREE's own kernels, which leave all control flow to the schedule
+    plain = _tuning.cpu_flags(_tuning.Settings())[
+        -1:
+    ]  # IREE's own kernels, which leave all control flow to the schedule
     monkeypatch.setattr(_tuning, "cpu_flags", lambda settings: plain)
     table = np.linspace(-1, 1, 400, dtype="float32").reshape(20, 20)
 

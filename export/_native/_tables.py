@@ -72,7 +72,7 @@ class Tables:
 class Answer(NamedTuple):
     name: str
     type: str
-    count: int
+    size: int
     offset: int
     tolerance: float
 

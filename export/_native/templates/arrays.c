@@ -5,6 +5,8 @@ typedef struct {
     ptrdiff_t to, from; /* strides in bytes */
 } axis;
 
+static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+
 #define COPY_LINE(TO, FROM, to_stride, from_stride)                     \
     do {                                                                \
         for (int64_t i = 0; i < line.count; i++) {                      \
@@ -52,28 +54,42 @@ static inline void store_four(char *to, dtype type, __m128 four)
     }
 }
 
-/* x(point, feature) around a float32 network: `along` is dense in `from`, and `across` in `to`. It goes in blocks of
-   four by four, and a last block overlaps the one before it. Returns false for any other kind of copy. */
+SPECIALISED void transpose_block(char *to, dtype to_type, ptrdiff_t to_stride, const char *from, dtype from_type,
+                                 ptrdiff_t from_stride)
+{
+    __m128 a = load_four(from, from_type), b = load_four(from + from_stride, from_type);
+    __m128 c = load_four(from + 2 * from_stride, from_type), d = load_four(from + 3 * from_stride, from_type);
+    _MM_TRANSPOSE4_PS(a, b, c, d);
+    store_four(to, to_type, a);
+    store_four(to + to_stride, to_type, b);
+    store_four(to + 2 * to_stride, to_type, c);
+    store_four(to + 3 * to_stride, to_type, d);
+}
+
+/* In blocks of four by four, a cache line of `along` at a time. A last block overlaps the one before it. */
+SPECIALISED void transpose_blocks(char *to, dtype to_type, const char *from, dtype from_type, axis along, axis across)
+{
+    int width = along.count < 16 ? 4 : 16;
+    for (int64_t next_i = 0; next_i < along.count; next_i += width) {
+        for (int64_t next_j = 0; next_j < across.count; next_j += 4) {
+            int64_t i = least(next_i, along.count - width), j = least(next_j, across.count - 4);
+            const char *source = from + i * along.from + j * across.from;
+            char *target = to + i * along.to + j * across.to;
+            for (int k = 0; k < width; k += 4, source += 4 * dtype_bytes[from_type], target += 4 * along.to)
+                transpose_block(target, to_type, along.to, source, from_type, across.from);
+        }
+    }
+}
+
+/* x(point, feature) around a float32 network: `along` is dense in `from`, and `across` in `to`. Returns false for any
+   other kind of copy. */
 static bool transpose(char *to, dtype to_type, const char *from, dtype from_type, axis along, axis across)
 {
     if ((to_type != F32 && from_type != F32) || along.count < 4 || across.count < 4) return false;
     if (along.from != dtype_bytes[from_type] || across.to != dtype_bytes[to_type]) return false;
-    for (int64_t next_j = 0; next_j < across.count; next_j += 4) {
-        int64_t j = next_j + 4 <= across.count ? next_j : across.count - 4;
-        for (int64_t next_i = 0; next_i < along.count; next_i += 4) {
-            int64_t i = next_i + 4 <= along.count ? next_i : along.count - 4;
-            const char *source = from + i * along.from + j * across.from;
-            char *target = to + i * along.to + j * across.to;
-            __m128 a = load_four(source, from_type), b = load_four(source + across.from, from_type);
-            __m128 c = load_four(source + 2 * across.from, from_type),
-                   d = load_four(source + 3 * across.from, from_type);
-            _MM_TRANSPOSE4_PS(a, b, c, d);
-            store_four(target, to_type, a);
-            store_four(target + along.to, to_type, b);
-            store_four(target + 2 * along.to, to_type, c);
-            store_four(target + 3 * along.to, to_type, d);
-        }
-    }
+    if (to_type == from_type) transpose_blocks(to, F32, from, F32, along, across);
+    else if (to_type == F32) transpose_blocks(to, F32, from, F64, along, across);
+    else transpose_blocks(to, F64, from, F32, along, across);
     return true;
 }
 #else

@@ -9,8 +9,6 @@ typedef struct {
     void *results[MOST_RESULTS];
 } call;
 
-static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-
 /* Rows of an input where `f` can read them, with the last one repeated up to `padded`. */
 SPECIALISED void *place_rows(handle *net, const array *kind, const view *host, const function *f, int64_t first,
                              int64_t rows, int64_t padded)

@@ -18,13 +18,13 @@ static inline int find(workspace *context, int index, kernel_query *query, const
 }
 
 /* Run a kernel once for each workgroup of a grid. */
-__attribute__((unused)) static int dispatch(const workspace *context, uint64_t index, uint32_t x, uint32_t y,
-                                            uint32_t z, int constant_count, const uint32_t *constants,
-                                            int binding_count, void *const *bindings)
+static inline int dispatch(const workspace *context, uint64_t index, uint32_t x, uint32_t y, uint32_t z,
+                           int constant_count, const uint32_t *constants, int binding_count, void *const *bindings)
 {
     kernel *run = context->kernels[index];
     const kernel_grid grid = {1, 1, 1, constant_count, x, y, z, 1, binding_count, constants, bindings, NULL};
     kernel_workgroup group = {.local = context->local, .local_bytes = context->local_bytes};
+    if (x == 1 && y == 1 && z == 1) return run(&environment, &grid, &group);
     for (group.z = 0; group.z < z; group.z++)
         for (group.y = 0; group.y < y; group.y++)
             for (group.x = 0; group.x < x; group.x++)
