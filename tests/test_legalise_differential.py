@@ -12,7 +12,7 @@ from pinnion import export, runtime
 SEEDS = range(*map(int, os.environ.get("PINNION_SEEDS", "0:40").split(":")))
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=pytest.mark.slow if seed > 3 else ()) for seed in SEEDS])
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=pytest.mark.slow if seed > 2 else ()) for seed in SEEDS])
 def test_a_random_program(seed, build, device):
     function, (x, i), layers = program(seed)
     precision = np.finfo(x.dtype)

@@ -1,7 +1,8 @@
 """A ConvMixer. The step carries the batch statistics and the place in AdamW's schedule.
 
-$ python conv_mixer.py
-step 60: loss 0.0100
+    $ python examples/training/conv_mixer.py
+
+It prints the last of 60 steps: the loss falls to under a third.
 """
 
 import numpy as np

@@ -1,7 +1,8 @@
 """The denoiser of a diffusion model (DDIM): a U-Net. The step draws its own noise, and carries the random key.
 
-$ python ddim.py
-step 100: loss 0.0100
+    $ python examples/training/ddim.py
+
+It prints the last of 100 steps: the loss falls to under a third.
 """
 
 import jax

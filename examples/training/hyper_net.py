@@ -1,7 +1,8 @@
 """A HyperNet: an embedding of the task and an MLP give the weights of a small CNN. Task 1 names the classes backwards.
 
-$ python hyper_net.py
-step 100: loss 0.0100
+    $ python examples/training/hyper_net.py
+
+It prints the last of 100 steps: the loss falls to under a third.
 """
 
 import jax

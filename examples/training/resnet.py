@@ -1,7 +1,8 @@
 """A ResNet in ImageNet's form, cut to one block: an overlapping max-pool, SGD with momentum, and top-1 as a metric.
 
-$ python resnet.py
-step 60: loss 0.0100, top-1 1.00
+    $ python examples/training/resnet.py
+
+It prints the last of 60 steps: the loss falls to under a third, and top-1 passes 0.95.
 """
 
 import numpy as np

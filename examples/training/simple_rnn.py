@@ -1,7 +1,8 @@
 """An LSTM that tells clockwise spirals from anticlockwise ones. A metric comes back with the loss.
 
-$ python simple_rnn.py
-step 60: loss 0.0031, accuracy 1.00
+    $ python examples/training/simple_rnn.py
+
+It prints the last of 60 steps: the loss falls to under a third, and the accuracy passes 0.95.
 """
 
 import jax
