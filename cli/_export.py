@@ -34,8 +34,8 @@ def run(options: argparse.Namespace) -> None:
         print(line, flush=True)
     output = options.output or Path("artifacts", Path(script).stem if is_file else script.rpartition(".")[2])
     targets = options.target or ["cpu"]
-    tuning: dict[str, Any] = {"tune": True} if options.tune else {}
-    print(f"Exported {export.build(program, output, targets=targets, overwrite=options.overwrite, **tuning)}")
+    export.build(program, output, targets=targets, overwrite=options.overwrite, tune=options.tune)
+    print(f"Exported {output}")
 
 
 def _import_file(path: Path) -> types.ModuleType:
