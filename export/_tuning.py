@@ -15,7 +15,7 @@ from pinnion.runtime._format import Family, Kind
 from . import _cpu
 from ._jaxprs import nested
 
-_CALL_OPERATIONS = 40e6  # enough arithmetic to hide the cost of a call from Python
+_CALL_OPERATIONS = 10e6  # enough arithmetic to hide the cost of a call from Python
 _CACHE_BYTES = 1 << 18
 _GPU_BYTES = 1 << 29
 
