@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import subprocess
 import sys
 import warnings
@@ -41,8 +42,9 @@ class Real:
 
     def __init__(self, bench, name):
         file = bench.data / f"{name}.npz"
-        if not file.is_file() and (note := f"{file.name} was not found, so that network has random weights."):
-            bench.notes += [note] * (note not in bench.notes)
+        note = f"{file.name} was not found, so that network has random weights."
+        if not file.is_file() and note not in bench.notes:
+            bench.notes.append(note)
         self.model = model = getattr(real_networks, name)(np.load(file) if file.is_file() else None)
         scales = ("input_mean", "input_deviation", "output_deviation", "output_mean")
         self.scales = [np.array(getattr(model, scale)[...]) for scale in scales if hasattr(model, scale)]
@@ -154,8 +156,11 @@ def start(bench):
     arrays = bench.folder / "convection.npz"
     np.savez(arrays, *network.scales, *itertools.chain(*network.layers))
 
+    # Both get Python's compiled files, as installed packages have, even if this checkout has none.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(bench.folder / "pycache")}
+
     def run(script, *arguments):
-        return float(subprocess.check_output([sys.executable, "-c", script, *arguments]))
+        return float(subprocess.check_output([sys.executable, "-c", script, *arguments], env=environment))
 
     calls = lambda: run(FIRST_RESULT, network.path, bench.device), lambda: run(FIRST_RESULT_IN_JAX, arrays)
     require_agreement("JAX's first result", *(call() for call in calls), 1e-4)

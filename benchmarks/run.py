@@ -59,9 +59,10 @@ def measure(bench, parts):
     peak, rows = bench.peak(), []
     print(f"{processor()} ({_cpus.named('host').name}), one core: {peak / 1e9:.1f} GFLOP/s at its float32 peak.")
     print(f"pinnion on {bench.device};", ", ".join(f"{n} {importlib.metadata.version(n)}" for n in VERSIONS) + ".")
-    header("work", "peer", "ours", "peer's", "ratio", "goal", "GFLOP/s (of peak)")
     for part in parts:
         for row in getattr(importlib.import_module(PARTS[part]), part)(bench):
+            if not rows:
+                header("work", "peer", "ours", "peer's", "ratio", "goal", "GFLOP/s (of peak)")
             rate, own_peak = row.operations / row.ours, peak / (2 if row.dtype == "float64" else 1)
             speed = f"{rate / 1e9:.1f}" + f" ({rate / own_peak:.0%})" * (bench.device == "cpu") if rate else ""
             goal = f"{row.goal:g}x" + ", **missed**" * (row.ratio < row.goal)
