@@ -42,6 +42,8 @@ def compiled(folder, language, compiler, flags):
     """The loops of inline_loops.c or .f90, by network and name."""
     source = Path(__file__).absolute().with_name("inline_loops.c" if language == "c" else "inline_loops.f90")
     library = folder / f"{language}{FLAGS.index(flags)}.so"
+    if "gfortran" in compiler:  # without this it inlines no procedure of this size, and so cannot vectorise the loop
+        flags += " -finline-limit=1000"
     includes = [f"-I{name}/inline" for name in NETWORKS]
     command = [
         compiler,

@@ -32,7 +32,7 @@ def normal(*shape, dtype="float32"):
     return np.random.default_rng(0).normal(size=shape).astype(dtype)
 
 
-@pytest.fixture(scope="module", params=["float32", "float64"])
+@pytest.fixture(scope="module", params=["float32", pytest.param("float64", marks=pytest.mark.slow)])
 def pointwise(request, build):
     with jax.enable_x64(request.param == "float64"):
         options = {"param_dtype": request.param, "bias_init": nnx.initializers.normal(1), "rngs": nnx.Rngs(0)}
@@ -82,6 +82,7 @@ def test_column_rnn(column, host):
     assert_matches(call(host, artifact, x, flags=FAST)["y"], y)
 
 
+@pytest.mark.slow
 def test_a_linen_lstm_keeps_its_weights_off_the_stack(build, require):
     """The cell joins its gates' weights, which here take more than the stack that is allowed."""
     require("gcc")

@@ -24,7 +24,7 @@ $(BUILD)/diffuse: diffuse.cpp $(HEADER)
 	$(CXX) $(FLAGS) -I$(INLINE) $< -o $@
 
 $(BUILD)/diffuse_fortran: diffuse.f90 $(HEADER)
-	$(FC) $(FLAGS) -I$(INLINE) -J$(BUILD) $< -o $@
+	$(FC) $(FLAGS) -finline-limit=1000 -I$(INLINE) -J$(BUILD) $< -o $@
 
 $(BUILD)/diffuse_cuda: diffuse.cpp $(HEADER)
 	nvcc -O3 -arch=$(CUDA_ARCH) -x cu -I$(INLINE) $< -o $@

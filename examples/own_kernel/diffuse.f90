@@ -1,4 +1,4 @@
-! The same stencil in Fortran. Including the module's source lets the compiler inline the network into the loop.
+! The same stencil in Fortran. Including the module's source, with -finline-limit, lets gfortran inline it in the loop.
 include 'reaction_inline.f90'
 
 program diffuse

@@ -26,7 +26,7 @@ class Reaction(nnx.Module):
         return self.out(jnp.tanh(self.hidden(u)))
 
 
-program = export.inference(Reaction(), {"u": export.rows(1)}, derivatives=True)
+program = export.inference(Reaction(), {"u": export.rows(1)})
 
 if __name__ == "__main__":
     export.build(program, sys.argv[1], targets=["cpu:host", "inline"], overwrite=True)
