@@ -83,12 +83,14 @@ def plot(rows, curves, path):
     bars, *others = figure.subplots(1, 1 + bool(curves), squeeze=False, width_ratios=[3, 2][: 1 + bool(curves)])[0]
     places, ratios = range(len(rows)), [row.ratio for row in rows]
     colours = ["#2a6f97" if row.ratio >= row.goal else "#e09f3e" for row in rows]
-    bars.bar_label(bars.barh(places, ratios, color=colours), fmt="%.1fx", padding=2, fontsize=8)
+    bars.barh(places, ratios, color=colours)
+    for place, row in enumerate(rows):
+        bars.text(max(row.ratio, row.goal) + 0.08, place, f"{row.ratio:.2f}x", va="center", fontsize=8)
     bars.plot([row.goal for row in rows], places, "k|", label="goal")
     bars.axvline(1, color="grey", linewidth=0.8)
     bars.set_yticks(places, [f"{row.work}  vs  {row.peer.replace('`', '')}" for row in rows], fontsize=8)
     bars.invert_yaxis()
-    bars.set(xlabel="the peer's time over ours", xmargin=0.1)
+    bars.set(xlabel="the peer's time over ours", xmargin=0.12)
     bars.legend()
     for lines in others:
         for name, curve in curves.items():
