@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.special
 from jax import lax
 from legalise_compare import as_complex, assert_as_jax, assert_close, call, normal
 
@@ -27,6 +28,8 @@ def test_functions_agree_with_numpy_in_every_quadrant(device, names, dtype):
     z = (parts[0] + 1j * parts[1]).astype(np.clongdouble)
     for name in names:
         result, want = got[f"['{name}']"], getattr(np, name)(z)
+        if name == "log1p":  # NumPy's loses its digits near 0
+            want = scipy.special.log1p(z.astype(complex))
         result = result @ [1, 1j] if np.iscomplexobj(want) else result
         condition = 1 + abs(z) * (name == "exp2")
         assert (abs(result - want) <= 8 * np.finfo(dtype).eps * condition * abs(want)).all(), name

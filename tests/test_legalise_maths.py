@@ -17,6 +17,8 @@ UNARY = {
     "sin": (lax.sin, np.sin, 3),
     "cos": (lax.cos, np.cos, 3),
     "tan": (lax.tan, np.tan, 5),
+    "sinh": (lax.sinh, np.sinh, 5),
+    "cosh": (lax.cosh, np.cosh, 5),
     "cbrt": (lax.cbrt, np.cbrt, 1.5),
     "floor": (lax.floor, np.floor, 0),
     "ceil": (lax.ceil, np.ceil, 0),

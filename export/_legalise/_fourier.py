@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from scipy.special import cosdg, sindg
 
 from ._refusals import Refusal
 
@@ -34,7 +35,8 @@ def _transform(x: Array, sign: int) -> Array:
     size = x.shape[-1]
 
     def roots(rows: int, columns: int, order: int) -> np.ndarray:
-        return np.exp(sign * 2j * np.pi / order * (np.outer(range(rows), range(columns)) % order)).astype(x.dtype)
+        degrees = sign * 360 / order * np.outer(range(rows), range(columns))  # exact, as radians would not be
+        return (cosdg(degrees) + 1j * sindg(degrees)).astype(x.dtype)
 
     if size <= _RADIX:
         return x @ roots(size, size, size)

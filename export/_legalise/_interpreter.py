@@ -13,12 +13,13 @@ from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from . import _complex, _conversions, _indexing, _linalg, _loops, _pooling, _sorting
+from . import _complex, _conversions, _hyperbolic, _indexing, _linalg, _loops, _pooling, _sorting
 from ._refusals import REFUSED, Refusal
 
 # A rule takes a primitive's real operands and its parameters. What it emits is final.
 _RULES: dict[str, Callable[..., Any]] = {
     **_conversions.RULES,
+    **_hyperbolic.RULES,
     **_indexing.RULES,
     **_linalg.RULES,
     **_pooling.RULES,
