@@ -17,7 +17,7 @@ problem = train.Problem(
     conditions=[sp.Eq(u(x, 0), -sp.sin(sp.pi * x)), sp.Eq(u(-1, t), 0), sp.Eq(u(1, t), 0)],
     domain={x: (-1, 1), t: (0, 1)},
 )
-options = {"network": train.MLP(16, 3), "points": train.Adaptive(2048)}
+options = {"network": train.MLP(16, 4), "points": train.Adaptive(3072)}
 program = train.program(problem, **options)
 
 
