@@ -1,7 +1,7 @@
 """Burgers' equation, whose solution steepens into a shock. The collocation points gather there by themselves.
 
-$ python examples/burgers.py       # trains for five minutes, and draws burgers.png
-relative error: below 1e-4
+$ python examples/burgers.py       # trains for up to five minutes, and draws burgers.png
+relative error: below 1e-5
 """
 
 import numpy as np

@@ -1,6 +1,6 @@
 """The heat equation in two dimensions, with its initial and edge values taken from an exact solution.
 
-    $ python examples/heat.py          # trains for a minute
+    $ python examples/heat.py          # trains for up to a minute
     relative error: below 5e-5
 
 `reported` is the set-up of Lux.jl's tutorial, which adds exact values as data: `train.solve(with_data, **reported)`.

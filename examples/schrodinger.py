@@ -23,7 +23,7 @@ statement = {
     ],
 }
 problem = train.Problem(**statement, domain={x: (-5, 5), t: (0, sp.pi / 2)})
-options = {"network": train.MLP(20, 3), "points": train.Adaptive(2048)}
+options = {"network": train.MLP(20, 4), "points": train.Adaptive(2048)}
 
 
 def reference():

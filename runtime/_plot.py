@@ -93,6 +93,7 @@ class _Domain:
 
     def show(self, axes: Any, title: str, curves: Mapping[str, np.ndarray]) -> None:
         axes.set(title=title + self._where, xlabel=self._names[0])
+        axes.locator_params(axis="x", nbins=5)
         values = next(iter(curves.values()))
         top = float(np.max(values, where=np.isfinite(values), initial=0))
         logarithmic = title == _RESIDUAL and top > 0
