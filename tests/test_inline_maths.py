@@ -27,6 +27,9 @@ FUNCTIONS = {  # the function, its reference, and the most ulp
     "relu": (lambda x: lax.max(x, lax.full_like(x, 0)), lambda x: np.maximum(x, 0), 0),
 }
 
+if hasattr(lax, "log2"):  # an older JAX writes these two with exp and log
+    FUNCTIONS |= {"exp2": (lax.exp2, np.exp2, 2), "log2": (lax.log2, np.log2, 3)}
+
 
 @pytest.fixture(scope="module", params=["float32", "float64"])
 def dtype(request):

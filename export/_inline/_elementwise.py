@@ -37,6 +37,8 @@ _FLOAT: dict[str, _Rule] = {
     "exponential_minus_one": _maths.expm1,
     "log": _maths.log,
     "log_plus_one": _maths.log1p,
+    "exp2": _maths.exp2,
+    "log2": _maths.log2,
     "cbrt": _maths.cbrt,
     "rsqrt": lambda x: 1 / apply("sqrt", x),
     "sqrt": functools.partial(apply, "sqrt"),

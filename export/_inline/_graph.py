@@ -16,7 +16,8 @@ _DTYPES = {"i1": "bool", "f32": "float32", "f64": "float64"}
 _DTYPES |= {f"{u}i{bits}": f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)}
 
 # The legaliser's elementary functions would not survive a host's -ffast-math: each is read as the one it replaced.
-_LEGALISED = re.compile(r"pinnion\.(\w+)\.f\d+")
+# Its fma is kept, since Fortran 2008 has none, and regrouping costs it only the extra precision.
+_LEGALISED = re.compile(r"pinnion\.(?!fma)(\w+)\.f\d+")
 
 _DIMENSIONS = (
     stablehlo.ConvDimensionNumbers,

@@ -39,8 +39,14 @@ def exp(x: Expr) -> Expr:
     info = np.finfo(x.type)
     lowest, highest = (info.minexp - info.nmant - 2) * math.log(2), (info.maxexp + 1) * math.log(2)
     exponent, fraction = _split_exponential(_at_most(_at_least(x, lowest), highest))
-    half = exponent.sar(1)  # two factors reach both the subnormals and infinity
-    return (1 + fraction) * _power_of_two(half, x.type) * _power_of_two(exponent - half, x.type)
+    return _scaled(1 + fraction, exponent)
+
+
+def exp2(x: Expr) -> Expr:
+    info = np.finfo(x.type)
+    x = _at_most(_at_least(x, info.minexp - info.nmant - 2), info.maxexp + 1)
+    exponent = _nearest_integer(x)
+    return _scaled(1 + _small_expm1((x - exponent.to(x.type)) * math.log(2)), exponent)
 
 
 def expm1(x: Expr) -> Expr:
@@ -54,10 +60,12 @@ def logistic(x: Expr) -> Expr:
 
 
 def log(x: Expr) -> Expr:
-    info = np.finfo(x.type)
-    subnormal = x < float(info.tiny)
-    exponent, fraction = _split_float(x * select(subnormal, x.like(2.0**info.nmant), 1))
-    return _logarithm(x, select(subnormal, exponent - info.nmant, exponent), fraction)
+    return _logarithm(x, *_split_any_float(x))
+
+
+def log2(x: Expr) -> Expr:
+    exponent, fraction = _split_any_float(x)
+    return exponent + _logarithm(x, x.like(0), fraction) * math.log2(math.e)
 
 
 def log1p(x: Expr) -> Expr:
@@ -112,12 +120,24 @@ def _power_of_two(exponent: Expr, type: str) -> Expr:
 
 def _split_exponential(x: Expr) -> tuple[Expr, Expr]:
     """The integer k and the fraction f in exp(x) = 2**k (1 + f)."""
+    exponent, (high, low) = _nearest_integer(x * math.log2(math.e)), _LN2[x.type]
+    return exponent, _small_expm1(x - exponent.to(x.type) * high - exponent.to(x.type) * low)
+
+
+def _nearest_integer(x: Expr) -> Expr:
     shifter = x.like(1.5 * 2.0 ** np.finfo(x.type).nmant)
-    exponent = ((x * math.log2(math.e) + shifter).bitcast() - shifter.bitcast()).to("int32")
-    high, low = _LN2[x.type]
-    r = x - exponent.to(x.type) * high - exponent.to(x.type) * low
+    return ((x + shifter).bitcast() - shifter.bitcast()).to("int32")
+
+
+def _small_expm1(x: Expr) -> Expr:
+    """For |x| up to ln(2) / 2."""
     degree = 7 if x.type == "float32" else 13
-    return exponent, r + r * r * _polynomial(r, [1 / math.factorial(n) for n in range(2, degree + 1)])
+    return x + x * x * _polynomial(x, [1 / math.factorial(n) for n in range(2, degree + 1)])
+
+
+def _scaled(x: Expr, exponent: Expr) -> Expr:
+    half = exponent.sar(1)  # two factors reach both the subnormals and infinity
+    return x * _power_of_two(half, x.type) * _power_of_two(exponent - half, x.type)
 
 
 def _expm1_by_half(x: Expr) -> tuple[Expr, Expr]:
@@ -138,6 +158,14 @@ def _split_float(x: Expr) -> tuple[Expr, Expr]:
     bits = x.bitcast() + (x.like(1).bitcast() - start)
     exponent = (bits >> info.nmant).to("int32") - (info.maxexp - 1)
     return exponent.to(x.type), _apart(((bits & (2**info.nmant - 1)) + start).bitcast() - 1)
+
+
+def _split_any_float(x: Expr) -> tuple[Expr, Expr]:
+    """`_split_float` for an `x` that may be subnormal."""
+    info = np.finfo(x.type)
+    subnormal = x < float(info.tiny)
+    exponent, fraction = _split_float(x * select(subnormal, x.like(2.0**info.nmant), 1))
+    return select(subnormal, exponent - info.nmant, exponent), fraction
 
 
 def _logarithm(x: Expr, exponent: Expr, f: Expr) -> Expr:
