@@ -9,12 +9,12 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
-import iree.runtime as iree
 import numpy as np
 
 from . import _cpu, _cuda
 from ._errors import PinnionError
 from ._format import Array, Family, Manifest, Target
+from ._iree import iree
 
 View = Any  # iree.HalBufferView
 Buffer = Any  # iree.HalBuffer
@@ -23,9 +23,6 @@ _DRIVERS = {"cpu": "local-sync", "cuda": "cuda", "hip": "hip", "vulkan": "vulkan
 _LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "PALS_LOCAL_RANKID")
 _OPEN: dict[tuple[str, int, int], Device] = {}
 _ELEMENTS = {"f": "FLOAT", "i": "INT", "u": "INT"}  # IREE's integers have no sign
-
-# IREE's bindings report objects that are alive at exit as leaks, and a loaded model usually is.
-iree._binding.disable_leak_checker()
 
 
 def devices() -> dict[str, str]:
@@ -76,7 +73,7 @@ def local_rank() -> int:
 
 def _available(backend: str) -> tuple[Any, list[dict[str, Any]]]:
     try:
-        driver = iree.get_driver(_DRIVERS[backend])
+        driver = iree.get_cached_hal_driver(_DRIVERS[backend])
         return driver, driver.query_available_devices()
     except (RuntimeError, ValueError) as error:
         raise PinnionError(

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import iree.runtime as iree
 import numpy as np
 
 from ._device import Device, View, reason
 from ._errors import PinnionError
 from ._format import DTYPES, Array, from_stored, to_stored
+from ._iree import iree
 
 _DLPACK_DEVICES = {"cpu": 1, "cuda": 2, "vulkan": 7, "hip": 10}
 _DLPACK_HOSTS = (1, 3, 11)  # the CPU's memory, and that pinned by CUDA or HIP

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import glob
 import os
-import secrets
 import shutil
 from pathlib import Path
 
@@ -38,7 +37,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 def partial_path(path: Path) -> Path:
     """A new hidden name beside `path`, for what will take its place."""
-    return path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    return path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
 
 
 def leftovers(path: Path, suffix: str = ".partial") -> list[Path]:

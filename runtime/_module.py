@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import iree.runtime as iree
-
 from ._artifact import read_file
 from ._device import Device, View, candidates, open_device, parse, reason
 from ._errors import PinnionError
 from ._format import Function, Manifest, Target
+from ._iree import iree
 
 
 class Context:

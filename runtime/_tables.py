@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 
-from . import _text_tables
 from ._columns import Table
 from ._errors import PinnionError
 
@@ -61,6 +60,8 @@ def open_table(path: str | os.PathLike[str], expected: Sequence[str] = ()) -> Ta
     for magic, kind in _OTHER_FORMATS.items():
         if data.startswith(magic):
             raise PinnionError(f"{path} is {kind}, which pinnion does not read. {_CONVERT}")
+    from . import _text_tables  # slow to import, and most hosts read no text
+
     return _text_tables.parse(str(path), data, expected)
 
 

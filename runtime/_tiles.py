@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 
-import iree.runtime as iree
 import numpy as np
 
 from . import _transfer
@@ -12,6 +11,7 @@ from ._arguments import Given
 from ._device import Device, View
 from ._device_array import DeviceArray
 from ._format import Entry, Function, from_stored
+from ._iree import iree
 from ._module import Context
 from ._workers import Workers
 

@@ -41,10 +41,10 @@ def test_the_links_lead_somewhere(page):
 
 
 def test_the_troubleshooting_page_quotes_real_messages():
-    trees = [
-        ast.parse(path.read_text()) for name in ("export", "runtime", "train") for path in (ROOT / name).rglob("*.py")
-    ]
+    paths = [path for name in ("cli", "export", "runtime", "train") for path in (ROOT / name).rglob("*.py")]
+    trees = [ast.parse(path.read_text()) for path in paths]
     texts = "\n".join(node.value for tree in trees for node in ast.walk(tree) if type(getattr(node, "value", 0)) is str)
+    texts += "".join(path.read_text() for path in ROOT.glob("export/_native/templates/*"))
     cells = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
     quotes = [part.strip() for cell in cells for quote in re.findall("`(.*?)`", cell) for part in quote.split("…")]
     assert len(quotes) > 40

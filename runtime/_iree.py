@@ -1,0 +1,12 @@
+"""IREE's runtime bindings: the extension alone.
+
+`iree.runtime` only adds helpers that are not used here, and importing them takes a sixth of a process's time to its
+first result. The extension's path is IREE's own business, which the pin on its minor version makes safe.
+"""
+
+from iree._runtime.libs import _runtime as iree
+
+__all__ = ["iree"]
+
+# The bindings report objects that are alive at exit as leaks, and a loaded model usually is.
+iree.disable_leak_checker()
