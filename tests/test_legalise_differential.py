@@ -10,9 +10,12 @@ from legalise_programs import program
 from pinnion import export, runtime
 
 SEEDS = range(*map(int, os.environ.get("PINNION_SEEDS", "0:40").split(":")))
+FOUND = [77]  # the gradient of a strided column: see `_indexing._pad`
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=pytest.mark.slow if seed > 2 else ()) for seed in SEEDS])
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=pytest.mark.slow if seed > 2 else ()) for seed in sorted({*SEEDS, *FOUND})]
+)
 def test_a_random_program(seed, build, device):
     function, (x, i), layers = program(seed)
     precision = np.finfo(x.dtype)

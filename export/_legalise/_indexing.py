@@ -120,6 +120,17 @@ def _scatter_rows(scatter: Any, operand: Array, updates: Array, starts: dict[int
     return lax.transpose(lax.slice(matrix, (0, 0), (height, width)).reshape(operand.shape), _inverse(order))
 
 
+def _pad(operand: Array, value: Array, *, padding_config: Any) -> Array:
+    """IREE fails to write some arrays into one column of another, so padding around a single place is a choice."""
+    config = list(padding_config)
+    for axis, (low, high, _) in enumerate(padding_config):
+        if operand.shape[axis] == 1 and min(low, high) >= 0 and low + high:
+            shape = (*operand.shape[:axis], low + 1 + high, *operand.shape[axis + 1 :])
+            inside = lax.broadcasted_iota(np.int32, shape, axis) == low
+            operand, config[axis] = jnp.where(inside, operand, value), (0, 0, 0)
+    return lax.pad(operand, value, config)
+
+
 def _inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
@@ -127,6 +138,7 @@ def _inverse(order: Sequence[int]) -> list[int]:
 RULES: dict[str, Callable[..., Any]] = {
     "dynamic_update_slice": _dynamic_update_slice,
     "gather": _gather,
+    "pad": _pad,
     "scatter": partial(_scatter, primitives.scatter_p, None),
     "scatter-add": partial(_scatter, primitives.scatter_add_p, lax.add),
     "scatter-max": partial(_scatter, primitives.scatter_max_p, lax.max),
