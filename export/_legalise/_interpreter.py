@@ -69,7 +69,7 @@ def evaluate(closed: ClosedJaxpr | Jaxpr, *arguments: Any) -> list[Any]:
 
 def is_wide(jaxpr: Jaxpr) -> bool:
     """Whether any value is of a type that JAX has only under `enable_x64`."""
-    dtypes = {dtype for part in [jaxpr, *_equations(jaxpr)] for dtype in _dtypes(part)}
+    dtypes = set(_dtypes(jaxpr)).union(*map(_dtypes, _equations(jaxpr)))
     return any(str(dtype) in ("float64", "int64", "uint64", "complex128") for dtype in dtypes)
 
 
