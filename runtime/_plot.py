@@ -32,6 +32,7 @@ def plot(model: Model, path: str | os.PathLike[str] | None = None) -> Any:
 
 def draw(model: Model, fields: AtPoints, residual: AtPoints | None, path: str | os.PathLike[str] | None) -> Any:
     try:
+        from matplotlib import pyplot
         from matplotlib.figure import Figure
     except ImportError:
         raise PinnionError("Plotting needs Matplotlib: pip install matplotlib.") from None
@@ -40,9 +41,8 @@ def draw(model: Model, fields: AtPoints, residual: AtPoints | None, path: str | 
     panels = domain.panels(fields, residual) if domain else []
     columns = min(len(panels) + 1, 3 if len(panels) != 3 else 2)
     rows = math.ceil((len(panels) + 1) / columns)
-    if path is None:
-        from matplotlib.pyplot import figure as Figure  # type: ignore[no-redef] # so that `pyplot.show` finds it
-    figure = Figure(figsize=(4.8 * columns, 3.7 * rows), layout="constrained")
+    create = pyplot.figure if path is None else Figure  # `pyplot.show` finds only its own
+    figure = create(figsize=(4.8 * columns, 3.7 * rows), layout="constrained")
     for at, (title, curves) in enumerate(panels, 1):
         assert domain is not None
         domain.show(figure.add_subplot(rows, columns, at), title, curves)
@@ -67,7 +67,7 @@ class _Domain:
             self._x = model.state[metadata["geometry"]]
             return
         side = _LINE_POINTS if len(self._box) == 1 else _SIDE_POINTS
-        axes = [np.linspace(*ends, side) for ends in self._box[:2]] + [ends.mean() for ends in self._box[2:]]
+        axes = [np.linspace(low, high, side) for low, high in self._box[:2]] + [ends.mean() for ends in self._box[2:]]
         self._x = np.stack(np.meshgrid(*axes), -1).reshape(-1, len(axes))
         if held := [f"{name} = {value:g}" for name, value in zip(self._names[2:], axes[2:], strict=True)]:
             self._where = f" at {', '.join(held)}"

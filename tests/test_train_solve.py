@@ -108,7 +108,7 @@ def test_it_stops_for_the_callback_or_the_clock(example, device):
 @pytest.mark.parametrize(
     ("loss", "outcome"),
     [
-        (lambda step: 10.0 ** (-step / 5), ("converged", 90)),
+        (lambda step: 10.0 ** (-step / 5), ("converged", 70)),
         (lambda step: 1e-8 + 10.0 ** (-step / 5), ("stalled", 220)),
         (lambda step: 1 / step, None),
         (lambda step: 1e-3 if step < 100 else 1 / step**0.5, None),

@@ -273,8 +273,10 @@ def _add_tiles(
     total: Any, of_tile: Callable[[Tile], Any], tile: Callable[[Any], Tile], tiles: int, first: Any, stride: Any
 ) -> Any:
     """`total`, which may be None, plus `of_tile` for the tiles `first`, `first + stride` and so on."""
-    if tiles == 1:  # no loop, so that a GPU need not read a condition back
-        found = jax.tree.map(lambda leaf: jnp.where(first == 0, leaf, 0), of_tile(tile(np.int32(0))))
+    if tiles == 1:  # no loop and no select, so that a GPU need not read a condition back
+        found = jax.tree.map(
+            lambda leaf: leaf * jnp.maximum(1 - first, 0).astype(leaf.dtype), of_tile(tile(np.int32(0)))
+        )
         return found if total is None else jax.tree.map(jnp.add, total, found)
     one = jax.jit(of_tile, inline=True)  # traced once, for both its shapes and the loop
     if total is None:

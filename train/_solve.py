@@ -23,7 +23,7 @@ from pinnion.train._solution import FIELDS, Reason, Solution, Workshop
 
 Callback = Callable[[int, dict[str, float]], Any]
 
-CONVERGED = 1e-16  # a dimensionless loss; the residuals are then 1e-8 of the terms that they are made of
+CONVERGED = 1e-13  # a dimensionless loss, a little above that at which rounding in J'J makes progress slow
 OVERFITTED = 100  # how many times the training loss a held-out loss must be to deserve a warning
 HELD_OUT_POINTS = 2000
 _CALL_SECONDS = 0.25
