@@ -21,6 +21,8 @@ from ._maths import FUNCTIONS, Maths
 from ._refusals import Refusal
 
 _DTYPES = {"f64": jnp.float64, "f32": jnp.float32, "f16": jnp.float16, "bf16": jnp.bfloat16, "ui32": jnp.uint32}
+# Fused with a matrix product, these are unrolled over its whole tile, and take minutes for gfx1100.
+_LONGEST = ("sine", "cosine", "tan")
 _COEFFICIENTS = ("stablehlo.constant", "stablehlo.broadcast_in_dim", "stablehlo.select")
 
 
@@ -34,13 +36,18 @@ def replace(module: ir.Module, operations: list[ir.Operation]) -> None:
         element = str(array.element_type)
         with ir.InsertionPoint(operation), operation.location:
             operands = [_broadcast(operand, array) for operand in operation.operands]
+            apart = _fenced if names[0] in _LONGEST and array.rank else lambda value: value
             for name, result in zip(names, operation.results, strict=True):
                 symbol = f"pinnion.{name}.{element}"
                 if symbol not in defined:
                     defined.add(symbol)
                     _define(module, symbol, _source(name, element, len(operands)))
-                result.replace_all_uses_with(_mapped(symbol, operands, array))
+                result.replace_all_uses_with(apart(_mapped(symbol, list(map(apart, operands)), array)))
         operation.erase()
+
+
+def _fenced(value: ir.Value) -> ir.Value:
+    return stablehlo.OptimizationBarrierOp([value]).results[0]
 
 
 def _functions(operation: ir.Operation) -> list[str]:
