@@ -62,6 +62,7 @@ def test_the_hybrid_lorenz96_model_beats_simpler_closures(make, tmp_path):
     assert (tmp_path / "build/forecast_error.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_two_ranks_train_as_one_does(make, tmp_path):
     printed = make("online_training", "mpifort", "mpirun", **MPI)
     assert number("training,", printed) < 0.1 * number("error", printed)
