@@ -26,6 +26,8 @@ FLAGS = (
     # Weights are arguments, so there is little to fold, and folding it can take three times as long as all the rest.
     "--iree-opt-const-eval=false",
     "--iree-opt-const-expr-hoisting=false",
+    # When two results of one fused dispatch turn out equal, IREE gives the second one's users result 0.
+    "--iree-dispatch-creation-fuse-multi-use=false",
 )
 
 
