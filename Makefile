@@ -30,12 +30,13 @@ test: install-dev
 test-all: install-dev
 	$(PYTEST) $(ARGS)
 
-## Style and types. mypy does not know setuptools' package-dir, so it reads the source through links.
+## Style, layers and types. Their tools do not know setuptools' package-dir, so they read the source through links.
 lint: install-dev
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	mkdir -p .mypy_cache/source/pinnion
 	ln -sf $(PACKAGES:%=../../../%) .mypy_cache/source/pinnion
+	cd .mypy_cache/source && "$(BIN)/lint-imports" ../../pyproject.toml --no-cache
 	cd .mypy_cache/source && "$(BIN)/mypy" --config-file ../../pyproject.toml --cache-dir .. $(PACKAGES:%=-p pinnion.%)
 
 format: install-dev

@@ -54,10 +54,10 @@ def processor():
 
 
 def measure(bench, parts):
-    from pinnion.export import _cpus
+    from pinnion.export._compile import cpus
 
     peak, rows = bench.peak(), []
-    print(f"{processor()} ({_cpus.named('host').name}), one core: {peak / 1e9:.1f} GFLOP/s at its float32 peak.")
+    print(f"{processor()} ({cpus.named('host').name}), one core: {peak / 1e9:.1f} GFLOP/s at its float32 peak.")
     print(f"pinnion on {bench.device};", ", ".join(f"{n} {importlib.metadata.version(n)}" for n in VERSIONS) + ".")
     for part in parts:
         for row in getattr(importlib.import_module(PARTS[part]), part)(bench):

@@ -14,9 +14,11 @@ from jax.extend.core import jaxpr_as_fun
 from measuring import Row, require_agreement
 
 from pinnion import train
-from pinnion.export import _compiler, _legalise, _targets
-from pinnion.export._bookkeeping import with_bookkeeping
-from pinnion.export._tracing import trace
+from pinnion.export import _legalise
+from pinnion.export._compile import compiler
+from pinnion.export._targets import names
+from pinnion.export._trace.bookkeeping import with_bookkeeping
+from pinnion.export._trace.tracing import trace
 
 RATE, VISCOSITY, STEPS = 1e-3, 0.01 / np.pi, 5
 
@@ -185,7 +187,7 @@ def dispatches(bench):
         counts = np.zeros(2, int)
         for function in (f for stage in stages for f in stage.functions if "gpu" in f.families):
             text = _legalise.lower(traced.functions[function.name].jaxpr)
-            schedule = _compiler.run(text, [*_targets.flags("cuda:sm_80")[0], "--compile-to=stream"]).decode()
+            schedule = compiler.run(text, [*names.flags("cuda:sm_80")[0], "--compile-to=stream"]).decode()
             counts += [len(re.findall(rf"stream\.{op}", schedule)) for op in ("cmd.dispatch", "resource.load")]
         bench.notes.append(f"The {name} step for CUDA has {counts[0]} dispatches and {counts[1]} read-backs.")
     return ()

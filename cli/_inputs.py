@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from pinnion.runtime import PinnionError
-from pinnion.runtime._columns import Table, listed, matches, plain
-from pinnion.runtime._format import Array, Manifest
-from pinnion.runtime._tables import open_table
+from pinnion.runtime.data.columns import Table, listed, matches, plain
+from pinnion.runtime.data.tables import open_table
+from pinnion.runtime.format.manifest import Array, Manifest
 
 
 def read_inputs(path: Path, manifest: Manifest, entry: str, columns: Sequence[str] | None) -> dict[str, np.ndarray]:

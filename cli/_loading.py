@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from pinnion import runtime
-from pinnion.runtime._workers import allowed_cores
+from pinnion.runtime.support.processor import allowed_cores
 
 
 def load(options: argparse.Namespace) -> runtime.Model:

@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser().parse_args(argv)
     try:
         # Each command is a module, imported only now, so that it pays for no other command's packages.
-        code = importlib.import_module(f"{__package__}._{options.command}").run(options)
+        code = importlib.import_module(f"{__package__}._commands.{options.command}").run(options)
         sys.stdout.flush()
         return code or 0
     except KeyboardInterrupt:

@@ -1,8 +1,8 @@
 """Turn Flax models and JAX functions into programs, and compile programs into artifacts."""
 
-from ._build import build, rebuild
-from ._inference import inference
-from ._inputs import fixed, rows
-from ._training import training
+from ._build.pipeline import build, rebuild
+from ._frontends.inference import inference
+from ._frontends.training import training
+from .program.inputs import fixed, rows
 
 __all__ = ["build", "fixed", "inference", "rebuild", "rows", "training"]

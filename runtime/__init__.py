@@ -1,9 +1,9 @@
 """Load artifacts, and evaluate and train them. Needs only NumPy, iree-base-runtime and safetensors."""
 
-from ._device import devices
-from ._device_array import DeviceArray
-from ._errors import PinnionError
+from ._devices.device import devices
+from ._devices.device_array import DeviceArray
 from ._model import Model, load
-from ._tables import read_table
+from .data.tables import read_table
+from .support.errors import PinnionError
 
 __all__ = ["DeviceArray", "Model", "PinnionError", "devices", "load", "read_table"]

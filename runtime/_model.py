@@ -12,18 +12,21 @@ from typing import Any
 
 import numpy as np
 
-from . import _arguments, _checkpoint, _checks, _history
-from ._arguments import Given
-from ._artifact import check_files, read_manifest
-from ._device_array import DeviceArray, download, upload
-from ._errors import PinnionError
-from ._format import DTYPES, HISTORY, STATE, STEP, Array, Entry, Manifest
-from ._module import Module, open_module
-from ._ranks import Ranks
-from ._session import Session
-from ._stages import Batch, Stages
-from ._tiles import Tiles
-from ._workers import Workers
+from ._devices.device_array import DeviceArray, download, upload
+from ._devices.module import Module, open_module
+from ._execute import arguments
+from ._execute.arguments import Given
+from ._execute.session import Session
+from ._execute.stages import Batch, Stages
+from ._execute.tiles import Tiles
+from ._execute.verify import verify, verify_once
+from ._execute.workers import Workers
+from .format import checkpoint
+from .format.artifact import check_files, read_manifest
+from .format.history import unpack
+from .format.manifest import DTYPES, HISTORY, STATE, STEP, Array, Entry, Manifest
+from .support.errors import PinnionError
+from .support.ranks import Ranks
 
 _CALL_SECONDS = 0.2  # `fit` keeps its compiled calls about this short, so that signals are heard
 _MOST_STEPS_A_CALL = 1024
@@ -39,10 +42,10 @@ def load(path: str | os.PathLike[str], *, device: str = "cpu", threads: int = 1)
     folder = Path(path)
     manifest = read_manifest(folder)
     check_files(folder, manifest)
-    state = _checkpoint.read(folder / STATE, manifest)
+    state = checkpoint.read(folder / STATE, manifest)
     module = open_module(folder, manifest, device)
     if module.device.family == "gpu":
-        _checks.verify_once(folder, manifest, module)
+        verify_once(folder, manifest, module)
     return Model(folder, manifest, module, int(threads) if module.device.family == "cpu" else 1, state)
 
 
@@ -115,26 +118,26 @@ class Model:
     def put(self, array: Any, dtype: Any = None) -> DeviceArray:
         """Copy an array to the model's device, from the host or by DLPack from the same GPU."""
         with self._device.turn:
-            given = _arguments.as_array(self._device, "array", array)
+            given = arguments.as_array(self._device, "array", array)
             name = np.dtype(dtype or given.dtype).name
             if name not in DTYPES:
                 raise PinnionError(f"A device array cannot hold {name}. Use one of {', '.join(DTYPES)}.")
             if isinstance(given, DeviceArray) and given.dtype == name:
                 return given
-            given = _arguments.checked(self._device, "array", np.asarray(given), Array(given.shape, name))
+            given = arguments.checked(self._device, "array", np.asarray(given), Array(given.shape, name))
             return upload(self._device, np.asarray(given, name))
 
     def kernel(self, entry: str = "predict") -> Any:
         """`predict` or `jacobian` for one row, as a function for a Numba `@njit` loop. Needs the `inline` target."""
-        from . import _kernel
+        from ._numba import kernels
 
-        return _kernel.kernel(self, entry)
+        return kernels.kernel(self.path, self._session, entry)
 
     def flat_weights(self) -> np.ndarray:
         """The present weights, in the layout that the `inline` target's functions take."""
-        from . import _kernel
+        from ._numba import kernels
 
-        return _kernel.flat_weights(self)
+        return kernels.flat_weights(self._session)
 
     # Training
 
@@ -208,7 +211,7 @@ class Model:
         """The losses so far, by name, at the steps under "step": every early step, then 32 for each doubling."""
         reports = self._entry("step").reports
         state = self._session.read(HISTORY, STEP)
-        return _history.unpack(state[HISTORY], int(state[STEP]), reports)
+        return unpack(state[HISTORY], int(state[STEP]), reports)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Replace some or all of the state, with no recompile. If any array is refused, none is replaced."""
@@ -221,20 +224,20 @@ class Model:
                 raise PinnionError(f"The model has no state named {name!r}. The nearest names are: {', '.join(near)}.")
             expected = self.manifest.state[name]
             with self._device.turn:
-                arrays[name] = np.asarray(_arguments.checked(self._device, name, value, expected), expected.dtype)
+                arrays[name] = np.asarray(arguments.checked(self._device, name, value, expected), expected.dtype)
         self._session.write(arrays)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole state as a checkpoint, which appears whole or not at all."""
-        _checkpoint.write(path, self.manifest, self.state)
+        checkpoint.write(path, self.manifest, self.state)
 
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Take the state from a checkpoint of this model."""
-        self._session.write(_checkpoint.read(path, self.manifest))
+        self._session.write(checkpoint.read(path, self.manifest))
 
     def verify(self) -> dict[str, float]:
         """Run the check vectors on this device, and raise if one fails. Gives each function's relative error."""
-        return _checks.verify(self.path, self.manifest, self._workers.module)
+        return verify(self.path, self.manifest, self._workers.module)
 
     def _entry(self, name: str) -> Entry:
         if name not in self.manifest.entries:
@@ -251,7 +254,7 @@ class Model:
         self, name: str, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[dict[str, Given], int | None]:
         with self._device.turn:
-            return _arguments.bind(self._device, name, entry, args, kwargs)
+            return arguments.bind(self._device, name, entry, args, kwargs)
 
     def _begin(
         self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any], comm: Any
@@ -278,7 +281,7 @@ class Model:
     def _evaluate(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
         entry, device = self._entry(name), self._device
         inputs, rows = self._bind(name, entry, args, kwargs)
-        outputs: dict[str, Given] = {} if out is None else {**_arguments.destinations(entry, out, rows or 0)}
+        outputs: dict[str, Given] = {} if out is None else {**arguments.destinations(entry, out, rows or 0)}
         stay = out is None and any(isinstance(given, DeviceArray) for given in inputs.values())
         with device.turn:
             if name in self._tiles and rows is not None:
@@ -290,7 +293,7 @@ class Model:
                         inputs[key] = given.copy()
                 outputs = outputs or {key: self._empty(array, rows, stay) for key, array in entry.outputs.items()}
                 self._tiles[name](self._session.state, inputs, rows, outputs)
-                return _arguments.structured(entry, outputs)
+                return arguments.structured(entry, outputs)
             slots = Stages(self._workers, entry).run(entry.stages, self._session.state, Batch(inputs, rows))
             if name == "gradient":  # it moves batch statistics and random streams on
                 self._session.commit(slots)
@@ -301,7 +304,7 @@ class Model:
                     outputs[key] = result
                 else:
                     np.copyto(outputs[key], result)  # type: ignore[arg-type]
-            return _arguments.structured(entry, outputs)
+            return arguments.structured(entry, outputs)
 
     def _empty(self, array: Array, rows: int, on_device: bool) -> Given:
         if not on_device:

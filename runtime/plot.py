@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ._errors import PinnionError
+from .support.errors import PinnionError
 
 if TYPE_CHECKING:
     from ._model import Model

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from support import ROOT
 
 os.environ.setdefault("PINNION_QUIET", "1")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")

@@ -4,11 +4,11 @@ import ast
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from support import ROOT
+
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("[be]*/README.md"))]
 
 
@@ -44,7 +44,7 @@ def test_the_troubleshooting_page_quotes_real_messages():
     paths = [path for name in ("cli", "export", "runtime", "train") for path in (ROOT / name).rglob("*.py")]
     trees = [ast.parse(path.read_text()) for path in paths]
     texts = "\n".join(node.value for tree in trees for node in ast.walk(tree) if type(getattr(node, "value", 0)) is str)
-    texts += "".join(path.read_text() for path in ROOT.glob("export/_native/templates/*"))
+    texts += "".join(path.read_text() for path in ROOT.glob("export/_targets/native/[st]*/*"))
     cells = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
     quotes = [part.strip() for cell in cells for quote in re.findall("`(.*?)`", cell) for part in quote.split("…")]
     assert len(quotes) > 40

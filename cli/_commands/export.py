@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from pinnion.runtime import PinnionError
-from pinnion.runtime._progress import Progress
+from pinnion.runtime.support.progress import Progress
 
-from ._inspect import description
+from .inspect import description
 
 
 def run(options: argparse.Namespace) -> None:
@@ -75,7 +75,7 @@ def _attribute(module: types.ModuleType, name: str, script: str) -> Any:
 
 
 def _program(value: Any, place: str) -> Any:
-    from pinnion.export._program import Program
+    from pinnion.export.program.stages import Program
 
     if inspect.isfunction(value) and not _needs_arguments(value):
         value = value()

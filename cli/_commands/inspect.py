@@ -9,9 +9,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pinnion.runtime import _checkpoint, _history
-from pinnion.runtime._artifact import check_files, read_manifest
-from pinnion.runtime._format import HISTORY, STATE, STEP, Array
+from pinnion.runtime.format import checkpoint
+from pinnion.runtime.format.artifact import check_files, read_manifest
+from pinnion.runtime.format.history import unpack
+from pinnion.runtime.format.manifest import HISTORY, STATE, STEP, Array
 
 
 def run(options: argparse.Namespace) -> None:
@@ -27,10 +28,10 @@ def description(metadata: Mapping[str, Any]) -> list[str]:
 def _facts(folder: Path) -> dict[str, Any]:
     manifest = read_manifest(folder)
     check_files(folder, manifest)
-    state = _checkpoint.read(folder / STATE, manifest)
+    state = checkpoint.read(folder / STATE, manifest)
     steps, losses = int(state[STEP]) if STEP in state else None, {}
     if steps and "step" in manifest.entries:
-        history = _history.unpack(state[HISTORY], steps, manifest.entries["step"].reports)
+        history = unpack(state[HISTORY], steps, manifest.entries["step"].reports)
         losses = {name: float(values[-1]) for name, values in history.items() if name != "step" and len(values)}
     return {
         "name": manifest.name,

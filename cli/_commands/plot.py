@@ -5,10 +5,9 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from pinnion.runtime._plot import plot
-from pinnion.runtime._progress import Progress
-
-from ._loading import load
+from pinnion.cli._loading import load
+from pinnion.runtime.plot import plot
+from pinnion.runtime.support.progress import Progress
 
 
 def run(options: argparse.Namespace) -> None:

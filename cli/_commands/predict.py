@@ -13,11 +13,10 @@ from pathlib import Path
 
 import numpy as np
 
+from pinnion.cli._inputs import column_names, read_inputs
+from pinnion.cli._loading import load
 from pinnion.runtime import PinnionError
-from pinnion.runtime._files import write_atomically
-
-from ._inputs import column_names, read_inputs
-from ._loading import load
+from pinnion.runtime.support.files import write_atomically
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".txt": " ", ".dat": " "}
 

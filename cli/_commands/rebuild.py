@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
-from pinnion.runtime._artifact import read_manifest
-from pinnion.runtime._progress import Progress
+from pinnion.runtime.format.artifact import read_manifest
+from pinnion.runtime.support.progress import Progress
 
 
 def run(options: argparse.Namespace) -> None:

@@ -11,17 +11,16 @@ import time
 from collections.abc import Callable, Iterator
 
 from pinnion import runtime
+from pinnion.cli._inputs import read_inputs
+from pinnion.cli._parser import Steps
+from pinnion.cli._training.batches import Batches
+from pinnion.cli._training.job import Job
+from pinnion.cli._training.saving import Saver
 from pinnion.runtime import Model, PinnionError
-from pinnion.runtime._artifact import read_manifest
-from pinnion.runtime._format import STATE
-from pinnion.runtime._locks import sole_writer
-from pinnion.runtime._progress import Progress, TrainingProgress
-
-from ._batches import Batches
-from ._inputs import read_inputs
-from ._job import Job
-from ._parser import Steps
-from ._saving import Saver
+from pinnion.runtime.format.artifact import read_manifest
+from pinnion.runtime.format.manifest import STATE
+from pinnion.runtime.support.locks import sole_writer
+from pinnion.runtime.support.progress import Progress, TrainingProgress
 
 _DEFAULT_STEPS = Steps(1000, more=True)
 _LAST_STEP = 2**31 - 1  # the count is an int32

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from pinnion import runtime
-from pinnion.runtime._progress import Progress
+from pinnion.runtime.support.progress import Progress
 
 
 def run(options: argparse.Namespace) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from pinnion.runtime import PinnionError
-from pinnion.runtime._format import Array
+from pinnion.runtime.format.manifest import Array
 
 
 class Batches:

@@ -10,11 +10,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from pinnion.cli._failures import describe
 from pinnion.runtime import PinnionError
-from pinnion.runtime._ranks import Ranks
-from pinnion.runtime._workers import allowed_cores
-
-from ._failures import describe
+from pinnion.runtime.support.processor import allowed_cores
+from pinnion.runtime.support.ranks import Ranks
 
 T = TypeVar("T")
 

@@ -13,12 +13,12 @@ from jaxlib.mlir.dialects import func
 
 from pinnion.runtime import PinnionError
 
-from . import _compiler
-from ._user_code import users_line
+from pinnion.export._compile import compiler
+from pinnion.export.program.user_code import users_line
 
 
 def explain(
-    error: _compiler.CompileError, target: str, functions: Mapping[str, str], flags: Sequence[str]
+    error: compiler.CompileError, target: str, functions: Mapping[str, str], flags: Sequence[str]
 ) -> PinnionError:
     """The error to show for a module of `functions`, which have their source locations, that did not compile."""
     culprit = ""
@@ -34,8 +34,8 @@ def explain(
 
 def _fails(text: str, flags: Sequence[str]) -> bool:
     try:
-        _compiler.invoke(text, flags, log="bisection")
-    except _compiler.CompileError:
+        compiler.invoke(text, flags, log="bisection")
+    except compiler.CompileError:
         return True
     return False
 

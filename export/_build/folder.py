@@ -11,11 +11,17 @@ import shutil
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
-from pinnion.runtime import PinnionError, _checkpoint
-from pinnion.runtime._artifact import read_manifest
-from pinnion.runtime._files import leftovers, partial_path, sync_folder
-from pinnion.runtime._format import CHECKS, MANIFEST, STATE
-from pinnion.runtime._locks import lock_path, sole_writer
+from pinnion.runtime import PinnionError
+from pinnion.runtime.format import checkpoint
+from pinnion.runtime.format.artifact import read_manifest
+from pinnion.runtime.support.files import leftovers
+from pinnion.runtime.support.files import partial_path
+from pinnion.runtime.support.files import sync_folder
+from pinnion.runtime.format.manifest import CHECKS
+from pinnion.runtime.format.manifest import MANIFEST
+from pinnion.runtime.format.manifest import STATE
+from pinnion.runtime.support.locks import lock_path
+from pinnion.runtime.support.locks import sole_writer
 
 _OURS = {MANIFEST, STATE, CHECKS, "stablehlo", "modules", "native", "inline"}
 
@@ -29,7 +35,7 @@ def require_replaceable(folder: Path, overwrite: bool) -> None:
         return
     remedy = "To discard it, export with --overwrite (overwrite=True)"
     try:
-        exported, steps = read_manifest(folder).exported_state, _checkpoint.steps_taken(folder / STATE)
+        exported, steps = read_manifest(folder).exported_state, checkpoint.steps_taken(folder / STATE)
     except PinnionError as error:
         raise PinnionError(f"{folder} may hold trained state, and cannot be read. {remedy}. ({error})") from None
     if steps or exported != digest(folder / STATE):

@@ -13,14 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from pinnion.runtime import PinnionError, _checks
-from pinnion.runtime._artifact import read_manifest
-from pinnion.runtime._format import WORK
-from pinnion.runtime._module import open_module
-from pinnion.runtime._progress import Progress
+from pinnion.runtime import PinnionError
+from pinnion.runtime.format import checks
+from pinnion.runtime.format.artifact import read_manifest
+from pinnion.runtime.format.manifest import WORK
+from pinnion.runtime.trial import open_module
+from pinnion.runtime.support.progress import Progress
 
-from ._program import Program
-from ._tuning import METADATA, Settings
+from pinnion.export.program.stages import Program
+from pinnion.export._compile.tuning import METADATA
+from pinnion.export._compile.tuning import Settings
 
 _CHOICES: dict[str, tuple[Any, ...]] = {"tile_scale": (0.5, 2.0), "panel_kib": (8, 32), "aggressive_fusion": (True,)}
 _LEAST_GAIN = 0.03  # anything less is within the noise
@@ -67,7 +69,7 @@ def _calls(folder: Path) -> Calls:
     context, device = module.acquire(), module.device
     calls: Calls = []
     largest = {stage.functions[-1].name for entry in manifest.entries.values() for stage in entry.stages}
-    for case in _checks.cases(folder, manifest, "cpu"):
+    for case in checks.cases(folder, manifest, "cpu"):
         function = case.function
         if function.name in largest:
             inputs = dict(zip(function.inputs, case.inputs, strict=True))

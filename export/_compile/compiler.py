@@ -15,10 +15,9 @@ from pathlib import Path
 
 from iree.compiler.tools.binaries import find_tool
 
+from pinnion.export._kernels import cpu
 from pinnion.runtime import PinnionError
-from pinnion.runtime._files import cache_folder, remember
-
-from . import _cpu
+from pinnion.runtime.support.files import cache_folder, remember
 
 FLAGS = (
     "--iree-input-type=stablehlo",
@@ -60,7 +59,7 @@ def run_for_object(text: str, flags: Sequence[str]) -> tuple[bytes, bytes]:
 
 def _cached(text: str, flags: Sequence[str], make: Callable[[str], bytes]) -> bytes:
     key = hashlib.sha256(
-        "\0".join([version(), _cpu.version() * _own_kernels(flags), *FLAGS, *flags, text]).encode()
+        "\0".join([version(), cpu.version() * _own_kernels(flags), *FLAGS, *flags, text]).encode()
     ).hexdigest()
     cached = cache_folder() / "modules" / key
     with contextlib.suppress(OSError):
@@ -76,13 +75,13 @@ def invoke(text: str, flags: Sequence[str], *, log: str = "last") -> bytes:
     """`run` with no cache."""
     iree = functools.partial(_iree, text=text, log=log)
     try:
-        return _cpu.compile(text.encode(), flags, iree) if _own_kernels(flags) else iree(text.encode(), flags)
-    except _cpu.InvalidModule as error:
+        return cpu.compile(text.encode(), flags, iree) if _own_kernels(flags) else iree(text.encode(), flags)
+    except cpu.InvalidModule as error:
         raise CompileError("gave an invalid module", _logged(log, str(error), text)) from None
 
 
 def _own_kernels(flags: Sequence[str]) -> bool:
-    return any(flag.startswith(_cpu.FLAG) for flag in flags)
+    return any(flag.startswith(cpu.FLAG) for flag in flags)
 
 
 def _iree(source: bytes, flags: Sequence[str], text: str, log: str) -> bytes:

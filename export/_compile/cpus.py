@@ -6,9 +6,10 @@ import functools
 import re
 from dataclasses import dataclass
 
-from pinnion.runtime import PinnionError, _cpu
+from pinnion.runtime import PinnionError
+from pinnion.runtime.support import processor
 
-from . import _compiler
+from . import compiler
 
 _ARM = ("a64fx", "ampere", "apple", "cortex", "generic", "grace", "neoverse", "thunderx")
 _LEVELS = {"x86_64": ("x86-64-v4", "x86-64-v3", "x86-64-v2"), "aarch64": ("generic",)}  # the last is the baseline
@@ -27,7 +28,7 @@ class Cpu:
 
     @property
     def runs_here(self) -> bool:
-        return not _cpu.lacks(self.machine, self.features)
+        return not processor.lacks(self.machine, self.features)
 
 
 @functools.cache
@@ -39,14 +40,14 @@ def named(name: str) -> Cpu:
         return named(_levels()[-1])
     machine = "aarch64" if name.startswith(_ARM) else "x86_64"
     try:
-        target = _compiler.run("module {}", [*_flags(name, machine), "--compile-to=preprocessing"]).decode()
-    except _compiler.CompileError:
+        target = compiler.run("module {}", [*_flags(name, machine), "--compile-to=preprocessing"]).decode()
+    except compiler.CompileError:
         target = ""
     if not (features := re.search(r'cpu_features = "([^"]*)"', target)):
         raise PinnionError(
             f"Unknown CPU '{name}'. Use LLVM's name, such as znver3, skylake-avx512, x86-64-v3 or neoverse-v2."
         )
-    return Cpu(name, machine, tuple(sorted(f for f in _cpu.FEATURES if f"+{f}" in features[1].split(","))))
+    return Cpu(name, machine, tuple(sorted(f for f in processor.FEATURES if f"+{f}" in features[1].split(","))))
 
 
 def own_level() -> Cpu:
@@ -57,16 +58,18 @@ def own_level() -> Cpu:
 def _host() -> Cpu:
     """By name and never as "host", so that a cache or an artifact means the same on another machine."""
     levels = _levels()
-    target = _compiler.invoke("module {}", [*_flags("host", _cpu.machine()), "--compile-to=preprocessing"]).decode()
+    target = compiler.invoke("module {}", [*_flags("host", processor.machine()), "--compile-to=preprocessing"]).decode()
     own = re.findall(r'\bcpu = "([\w.-]+)"', target)[:1]
     # A virtual machine may hide some features of the processor whose name it shows.
     return next((cpu for name in (*own, *levels) if (cpu := named(name)).runs_here), None) or named(levels[-1])
 
 
 def _levels() -> tuple[str, ...]:
-    if _cpu.machine() not in _LEVELS:
-        raise PinnionError(f"pinnion has no CPU target for {_cpu.machine()}. Export on an x86-64 or AArch64 machine.")
-    return _LEVELS[_cpu.machine()]
+    if processor.machine() not in _LEVELS:
+        raise PinnionError(
+            f"pinnion has no CPU target for {processor.machine()}. Export on an x86-64 or AArch64 machine."
+        )
+    return _LEVELS[processor.machine()]
 
 
 def _flags(name: str, machine: str) -> list[str]:

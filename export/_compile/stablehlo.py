@@ -10,7 +10,7 @@ from jax.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from pinnion.runtime._format import Family, Function, Manifest
+from pinnion.runtime.format.manifest import Family, Function, Manifest
 
 
 def write(folder: Path, function: Function, text: str) -> None:

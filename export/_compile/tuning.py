@@ -9,11 +9,10 @@ from typing import Any
 
 from jax.extend.core import ClosedJaxpr
 
+from pinnion.export._kernels import cpu
+from pinnion.export.program.jaxprs import nested
 from pinnion.runtime import PinnionError
-from pinnion.runtime._format import Family, Kind
-
-from . import _cpu
-from ._jaxprs import nested
+from pinnion.runtime.format.manifest import Family, Kind
 
 _CALL_OPERATIONS = 10e6  # enough arithmetic to hide the cost of a call from Python
 _CACHE_BYTES = 1 << 18
@@ -83,7 +82,7 @@ def cpu_flags(settings: Settings) -> list[list[str]]:
     """Flags for CPU code, best first. A program that does not compile with one set is tried with the next."""
     safe = ["--iree-llvmcpu-stack-allocation-limit=1048576"]
     fast = [
-        f"{_cpu.FLAG}{settings.panel_kib}",
+        f"{cpu.FLAG}{settings.panel_kib}",
         "--iree-opt-level=O2",
         f"--iree-dispatch-creation-enable-aggressive-fusion={str(settings.aggressive_fusion).lower()}",
         # Together these halve the compiler's work. The check vectors still test what it gives.

@@ -12,18 +12,17 @@ import numpy as np
 import optax
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from pinnion.export._trace.independence import require_independent_rows
+from pinnion.export._trace.references import sample
+from pinnion.export._trace.tracing import SAMPLE_ROWS
+from pinnion.export.program.entries import row_entries
+from pinnion.export.program.inputs import check_name, declared
+from pinnion.export.program.models import Network, adapt
+from pinnion.export.program.stages import LOSSES, Arrays, Call, Entry, Program, Stage, is_wide
+from pinnion.export.program.trees import NamedTree
+from pinnion.export.program.user_code import blamed
 from pinnion.runtime import PinnionError
-from pinnion.runtime._format import Array
-
-from ._independence import require_independent_rows
-from ._inference import row_entries
-from ._inputs import check_name, declared
-from ._models import Network, adapt
-from ._program import LOSSES, Arrays, Call, Entry, Program, Stage, is_wide
-from ._references import sample
-from ._tracing import SAMPLE_ROWS
-from ._trees import NamedTree
-from ._user_code import blamed
+from pinnion.runtime.format.manifest import Array
 
 
 def training(

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ._expressions import BYTES, Affine, Buffer
+from .expressions import BYTES, Affine, Buffer
 
 _ALIGNMENT = 64
 

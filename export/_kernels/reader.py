@@ -13,7 +13,7 @@ import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
-from ._expressions import (
+from .expressions import (
     BYTES,
     Affine,
     Apply,

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ._expressions import BYTES, Affine, Apply, Argument, Buffer, Counter, Load, Node, Store, ordered
+from .expressions import BYTES, Affine, Apply, Argument, Buffer, Counter, Load, Node, Store, ordered
 
 
 @dataclass(frozen=True)

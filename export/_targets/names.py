@@ -6,10 +6,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from pinnion.export._compile import cpus, tuning
 from pinnion.runtime import PinnionError
-from pinnion.runtime._format import Family
-
-from . import _cpus, _tuning
+from pinnion.runtime.format.manifest import Family
 
 _BARE = {
     "cpu": ("cpu:host", "cpu:baseline"),
@@ -43,7 +42,7 @@ def expand(targets: Iterable[str]) -> list[str]:
                     "vulkan, native, native:CPU and inline."
                 )
             backend, _, cpu = name.partition(":")
-            full.append(f"{backend}:{_cpus.named(cpu).name}" if backend in ("cpu", "native") and cpu else name)
+            full.append(f"{backend}:{cpus.named(cpu).name}" if backend in ("cpu", "native") and cpu else name)
     full = list(dict.fromkeys(full))
     if len(native := [name for name in full if name.startswith("native")]) > 1:
         raise PinnionError(
@@ -65,8 +64,7 @@ def flags(target: str, metadata: Mapping[str, Any] | None = None) -> list[list[s
     backend, _, architecture = target.partition(":")
     if backend == "cpu":
         return [
-            [*_cpus.named(architecture).flags, *tuned]
-            for tuned in _tuning.cpu_flags(_tuning.Settings.of(metadata or {}))
+            [*cpus.named(architecture).flags, *tuned] for tuned in tuning.cpu_flags(tuning.Settings.of(metadata or {}))
         ]
     device = f"--iree-hal-target-device={backend}"
     if backend == "cuda":

@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pinnion.runtime import _history
-from pinnion.runtime._format import HISTORY, REPORT, STEP
-
-from ._program import LOSSES, Arrays, Call, Entry, Program, Stage
+from pinnion.export.program.stages import LOSSES, Arrays, Call, Entry, Program, Stage
+from pinnion.runtime.format.history import BITS, ROWS
+from pinnion.runtime.format.manifest import HISTORY, REPORT, STEP
 
 Carry = tuple[jax.Array, Arrays, jax.Array]  # the steps taken, the state that they changed, and the last report
 
@@ -21,7 +20,7 @@ def with_bookkeeping(program: Program) -> Program:
     if not training:
         return program
     dtype = np.float64 if program.x64 else np.float32
-    history = np.full((_history.ROWS, len(training["step"].reports)), np.nan, dtype)
+    history = np.full((ROWS, len(training["step"].reports)), np.nan, dtype)
     return dataclasses.replace(
         program,
         state={STEP: np.zeros((), np.int32), HISTORY: history, **program.state},
@@ -86,8 +85,8 @@ def _recorded(stage: Stage) -> Stage:
         values[REPORT] = jnp.concatenate([losses, finite[None].astype(losses.dtype)])
         changes[STEP] = step
         if len(losses):
-            shift = jnp.sum(step >= 2 ** np.arange(_history.BITS + 1, 31, dtype=np.int32), dtype=np.int32)
-            row = (shift << _history.BITS) + (step >> shift)  # as `_history.row_of`
+            shift = jnp.sum(step >= 2 ** np.arange(BITS + 1, 31, dtype=np.int32), dtype=np.int32)
+            row = (shift << BITS) + (step >> shift)  # as `row_of`
             changes[HISTORY] = jnp.where(jnp.arange(len(history), dtype=np.int32)[:, None] == row, losses, history)
         return values, changes
 

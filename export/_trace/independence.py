@@ -9,11 +9,11 @@ import jax
 import numpy as np
 
 from pinnion.runtime import PinnionError
-from pinnion.runtime._checks import largest_error
-from pinnion.runtime._format import Array, to_stored
+from pinnion.runtime.format.checks import largest_error
+from pinnion.runtime.format.manifest import Array, to_stored
 
-from ._references import quick_options, rounding, sample
-from ._tracing import SAMPLE_ROWS
+from .references import quick_options, rounding, sample
+from .tracing import SAMPLE_ROWS
 
 
 def require_independent_rows(

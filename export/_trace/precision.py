@@ -8,8 +8,9 @@ from collections.abc import Iterator
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal
 
-from ._jaxprs import nested
-from ._tracing import TracedProgram
+from pinnion.export.program.jaxprs import nested
+
+from .tracing import TracedProgram
 
 _SINGLE, _DOUBLE = ("float32", "complex64"), ("float64", "complex128")
 

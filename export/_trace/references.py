@@ -15,10 +15,10 @@ import jax
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from pinnion.runtime._checks import magnitude
-from pinnion.runtime._format import REPORT, WORK, Array, Check, Entry, Function, Loop, Stage, to_stored
+from pinnion.runtime.format.checks import magnitude
+from pinnion.runtime.format.manifest import REPORT, WORK, Array, Check, Entry, Function, Loop, Stage, to_stored
 
-from ._tracing import SAMPLE_ROWS, TracedProgram
+from .tracing import SAMPLE_ROWS, TracedProgram
 
 _ROUNDINGS = {"float16": 8, "float32": 128, "float64": 4096}
 _SENSITIVITIES = 32

@@ -12,14 +12,14 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from pinnion.export._compile import tuning
+from pinnion.export.program.stages import Call, Entry, Program, Stage
+from pinnion.export.program.user_code import blamed
 from pinnion.runtime import PinnionError
-from pinnion.runtime import _format as stored
-from pinnion.runtime._format import DTYPES, WORK, Array, Family, Function, Manifest
+from pinnion.runtime.format import manifest as stored
+from pinnion.runtime.format.manifest import DTYPES, WORK, Array, Family, Function, Manifest
 
-from . import _tuning
-from ._bookkeeping import looped
-from ._program import Call, Entry, Program, Stage
-from ._user_code import blamed
+from .bookkeeping import looped
 
 SAMPLE_ROWS = 13  # the distinct rows of a check vector
 
@@ -42,7 +42,7 @@ class TracedProgram:
 
 def trace(program: Program, name: str, families: Collection[Family]) -> TracedProgram:
     state = {key: Array(array.shape, array.dtype.name) for key, array in program.state.items()}
-    tracer = _Tracer(state, families, _tuning.Settings.of(program.metadata))
+    tracer = _Tracer(state, families, tuning.Settings.of(program.metadata))
     with jax.enable_x64(program.x64):
         entries = {key: tracer.entry(entry) for key, entry in program.entries.items()}
     manifest = Manifest(name, state, entries, identity=program.identity, metadata=dict(program.metadata))
@@ -50,7 +50,7 @@ def trace(program: Program, name: str, families: Collection[Family]) -> TracedPr
 
 
 class _Tracer:
-    def __init__(self, state: Mapping[str, Array], families: Collection[Family], settings: _tuning.Settings) -> None:
+    def __init__(self, state: Mapping[str, Array], families: Collection[Family], settings: tuning.Settings) -> None:
         self._state, self._families, self._settings = state, families, settings
         self._stages: dict[str, tuple[Function, ...]] = {}
         self.functions: dict[str, Traced] = {}
@@ -88,9 +88,9 @@ class _Tracer:
         if stage.kind in ("map", "sum") and any(array.rows for array in inputs.values()):
             reference = variant(stage.name, ("cpu",), SAMPLE_ROWS, SAMPLE_ROWS)[0]
             sizes: dict[tuple[int, int], tuple[Family, ...]] = {}
-            cost = _tuning.row_cost(reference.jaxpr, SAMPLE_ROWS)
+            cost = tuning.row_cost(reference.jaxpr, SAMPLE_ROWS)
             for family in self._families:
-                for size in _tuning.tiles(stage.kind, family, cost, self._settings):
+                for size in tuning.tiles(stage.kind, family, cost, self._settings):
                     sizes[size] = (*sizes.get(size, ()), family)
             variants = [
                 variant(f"{stage.name}_{rows}" + f"_by_{tile}" * (tile < rows), sizes[rows, tile], rows, tile)[0]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pinnion.runtime import PinnionError
-from pinnion.runtime._format import DTYPES, Array
+from pinnion.runtime.format.manifest import DTYPES, Array
 
 _KEYWORDS = ("out", "comm")  # of the runtime's calls, which also take inputs by name
 

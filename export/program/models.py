@@ -14,10 +14,10 @@ from flax import linen, nnx
 from flax.core import unfreeze
 
 from pinnion.runtime import PinnionError
-from pinnion.runtime._format import Array
+from pinnion.runtime.format.manifest import Array
 
-from ._program import Arrays, is_wide
-from ._trees import NamedTree, joined
+from .stages import Arrays, is_wide
+from .trees import NamedTree, joined
 
 Bound = tuple[Callable[..., Any], Callable[[], Arrays]]
 

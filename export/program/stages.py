@@ -9,7 +9,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from pinnion.runtime._format import Array, Family, Kind
+from pinnion.runtime.format.manifest import Array, Family, Kind
 
 Arrays = Mapping[str, jax.Array]
 

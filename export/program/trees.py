@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from pinnion.runtime import PinnionError
-from pinnion.runtime._format import DTYPES
+from pinnion.runtime.format.manifest import DTYPES
 
 
 class NamedTree:

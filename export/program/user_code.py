@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from pinnion.runtime import PinnionError
-from pinnion.runtime._format import Array
+from pinnion.runtime.format.manifest import Array
 
-_PACKAGE = Path(__file__).parent.parent
+_PACKAGE = Path(__file__).parents[2]
 _NOT_THE_USERS = tuple(
     f"{folder}{os.sep}"
     for folder in (

@@ -11,7 +11,7 @@ import ctypes
 import threading
 from typing import Any
 
-from ._errors import PinnionError
+from pinnion.runtime.support.errors import PinnionError
 
 
 class Turn:

@@ -11,10 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from . import _cpu, _cuda
-from ._errors import PinnionError
-from ._format import Array, Family, Manifest, Target
-from ._iree import iree
+from pinnion.runtime.format.manifest import Array, Family, Manifest, Target
+from pinnion.runtime.support import processor
+from pinnion.runtime.support.errors import PinnionError
+
+from . import cuda
+from .bindings import iree
 
 View = Any  # iree.HalBufferView
 Buffer = Any  # iree.HalBuffer
@@ -27,7 +29,7 @@ _ELEMENTS = {"f": "FLOAT", "i": "INT", "u": "INT"}  # IREE's integers have no si
 
 def devices() -> dict[str, str]:
     """The devices that `load` can use here, each with a description."""
-    found = {"cpu": f"{_cpu.machine()} ({' '.join(sorted(_cpu.features()))})"}
+    found = {"cpu": f"{processor.machine()} ({' '.join(sorted(processor.features()))})"}
     for backend in ("cuda", "hip", "vulkan"):
         with contextlib.suppress(PinnionError):
             found |= {f"{backend}:{index}": info["name"] for index, info in enumerate(_available(backend)[1])}
@@ -53,7 +55,7 @@ def candidates(manifest: Manifest, backend: str, folder: object) -> list[Target]
         raise PinnionError(f"{folder} has no {backend} target (it has: {held}). {remedy}.")
     if backend != "cpu":
         return sorted(targets, key=lambda target: (len(target.name), target.name), reverse=True)
-    lacking = {target.name: _cpu.lacks(target.machine, target.features) for target in targets}
+    lacking = {target.name: processor.lacks(target.machine, target.features) for target in targets}
     if all(lacking.values()):
         needs = "; ".join(f"{name} needs {', '.join(missing)}" for name, missing in lacking.items())
         raise PinnionError(f"This CPU cannot run any module of {folder}: {needs}. {remedy} on this machine.")
@@ -109,7 +111,7 @@ class Device:
         # A GPU takes one call at a time. The CPU's calls run side by side, each in a context of its own.
         self.turn: Any = contextlib.nullcontext() if backend == "cpu" else threading.RLock()
         if backend == "cuda":
-            self.turn = _cuda.Turn()
+            self.turn = cuda.Turn()
         self._staging: Buffer | None = None
 
     def allocate(self, nbytes: int) -> Buffer:

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ._device import Device, View, reason
-from ._errors import PinnionError
-from ._format import DTYPES, Array, from_stored, to_stored
-from ._iree import iree
+from pinnion.runtime.format.manifest import DTYPES, Array, from_stored, to_stored
+from pinnion.runtime.support.errors import PinnionError
+
+from .bindings import iree
+from .device import Device, View, reason
 
 _DLPACK_DEVICES = {"cpu": 1, "cuda": 2, "vulkan": 7, "hip": 10}
 _DLPACK_HOSTS = (1, 3, 11)  # the CPU's memory, and that pinned by CUDA or HIP

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ._artifact import read_file
-from ._device import Device, View, candidates, open_device, parse, reason
-from ._errors import PinnionError
-from ._format import Function, Manifest, Target
-from ._iree import iree
+from pinnion.runtime.format.artifact import read_file
+from pinnion.runtime.format.manifest import Function, Manifest, Target
+from pinnion.runtime.support.errors import PinnionError
+
+from .bindings import iree
+from .device import Device, View, candidates, open_device, parse, reason
 
 
 class Context:

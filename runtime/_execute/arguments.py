@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ._device import Device
-from ._device_array import DeviceArray, from_dlpack, on_a_gpu, upload
-from ._errors import PinnionError
-from ._format import Array, Entry
+from pinnion.runtime._devices.device import Device
+from pinnion.runtime._devices.device_array import DeviceArray, from_dlpack, on_a_gpu, upload
+from pinnion.runtime.format.manifest import Array, Entry
+from pinnion.runtime.support.errors import PinnionError
 
 Given = np.ndarray | DeviceArray
 

@@ -9,20 +9,21 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from ._device import View
-from ._device_array import download
-from ._errors import PinnionError
-from ._format import REPORT, STEP, Entry, Manifest, Stage, to_stored
-from ._ranks import Ranks
-from ._stages import Batch, Stages
-from ._workers import Workers
+from pinnion.runtime._devices.device import View
+from pinnion.runtime._devices.device_array import download
+from pinnion.runtime.format.manifest import REPORT, STEP, Entry, Manifest, Stage, to_stored
+from pinnion.runtime.support.errors import PinnionError
+from pinnion.runtime.support.ranks import Ranks
+
+from .stages import Batch, Stages
+from .workers import Workers
 
 
 class Session:
     """`state` is replaced whole, in one assignment: an interrupt or another thread never sees half a step."""
 
     def __init__(self, manifest: Manifest, workers: Workers) -> None:
-        self._manifest, self._workers = manifest, workers
+        self.manifest, self._workers = manifest, workers
         self._device = workers.module.device
         self._slots = [f"state/{name}" for name in manifest.state]
         self._now: tuple[Mapping[str, View], int] = ({}, 0)
@@ -40,7 +41,7 @@ class Session:
         return self._now[1]
 
     def read(self, *names: str) -> dict[str, np.ndarray]:
-        state, arrays = self.state, self._manifest.state
+        state, arrays = self.state, self.manifest.state
         with self._device.turn:
             return {name: download(self._device, state[f"state/{name}"], arrays[name]) for name in names}
 
@@ -58,7 +59,7 @@ class Session:
     def fingerprint(self) -> tuple[int, int]:
         """What ranks that train together must share. Steps taken together keep their weights equal."""
         if self._fingerprint is None:
-            weights = self.read(*(name for name in self._manifest.state if name.startswith("params/")))
+            weights = self.read(*(name for name in self.manifest.state if name.startswith("params/")))
             self._fingerprint = zlib.crc32(b"".join(array.tobytes() for array in weights.values()))
         return self.steps, self._fingerprint
 

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from . import _transfer
-from ._arguments import Given
-from ._device import View
-from ._format import WORK, Entry, Function, Loop, Stage
-from ._module import Context
-from ._ranks import Ranks
-from ._workers import Workers
+from pinnion.runtime._devices.device import View
+from pinnion.runtime._devices.module import Context
+from pinnion.runtime.format.manifest import WORK, Entry, Function, Loop, Stage
+from pinnion.runtime.support.ranks import Ranks
+
+from . import transfer
+from .arguments import Given
+from .workers import Workers
 
 Slots = dict[str, View]
 
@@ -40,7 +41,7 @@ class Stages:
         slots = dict(state)
         for name, given in batch.inputs.items():
             if not (array := self._entry.inputs[name]).rows:
-                slots[f"input/{name}"] = _transfer.whole(self._device, given, array)
+                slots[f"input/{name}"] = transfer.whole(self._device, given, array)
         for stage in stages:
             slots |= self.call(stage, slots) if stage.kind == "once" else self._summed(stage, slots, batch, ranks)
         return slots
@@ -73,7 +74,7 @@ class Stages:
 
         def call(context: Context, function: Function, work: tuple[int, int], start: int) -> Slots:
             rows = {
-                f"input/{name}": _transfer.chunk(self._device, batch.inputs[name], array, function, start, work[0])
+                f"input/{name}": transfer.chunk(self._device, batch.inputs[name], array, function, start, work[0])
                 for name, array in self._entry.inputs.items()
                 if array.rows
             }

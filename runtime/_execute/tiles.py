@@ -6,14 +6,15 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
-from . import _transfer
-from ._arguments import Given
-from ._device import Device, View
-from ._device_array import DeviceArray
-from ._format import Entry, Function, from_stored
-from ._iree import iree
-from ._module import Context
-from ._workers import Workers
+from pinnion.runtime._devices.bindings import iree
+from pinnion.runtime._devices.device import Device, View
+from pinnion.runtime._devices.device_array import DeviceArray
+from pinnion.runtime._devices.module import Context
+from pinnion.runtime.format.manifest import Entry, Function, from_stored
+
+from . import transfer
+from .arguments import Given
+from .workers import Workers
 
 State = Mapping[str, View]  # by slot; replaced and never changed, so that a call sees one state throughout
 Plan = list[tuple[Function, int, int]]
@@ -148,11 +149,11 @@ class Tiles:
     ) -> None:
         device, arrays, values = self._device, self._entry.inputs, self._entry.values
         slots = dict(state)
-        slots |= {f"input/{k}": _transfer.whole(device, a, arrays[k]) for k, a in inputs.items() if not arrays[k].rows}
+        slots |= {f"input/{k}": transfer.whole(device, a, arrays[k]) for k, a in inputs.items() if not arrays[k].rows}
         for function, first, count in self._plan(start, stop):
             for name, given in inputs.items():
                 if arrays[name].rows:
-                    slots[f"input/{name}"] = _transfer.chunk(device, given, arrays[name], function, first, count)
+                    slots[f"input/{name}"] = transfer.chunk(device, given, arrays[name], function, first, count)
             names = [slot.removeprefix("value/") for slot in function.outputs]
             storage = [device.allocate(function.rows * values[name].nbytes) for name in names]
             results = context.call(function, [*(slots[slot] for slot in function.inputs), *storage])

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from ._arguments import Given
-from ._device import Device, View
-from ._device_array import DeviceArray
-from ._format import Array, Function, from_stored, to_stored
+from pinnion.runtime._devices.device import Device, View
+from pinnion.runtime._devices.device_array import DeviceArray
+from pinnion.runtime.format.manifest import Array, Function, from_stored, to_stored
+
+from .arguments import Given
 
 
 def whole(device: Device, given: Given, array: Array) -> View:

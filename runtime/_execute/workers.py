@@ -6,23 +6,12 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
-from ._module import Context, Module
+from pinnion.runtime._devices.module import Context, Module
 
 if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor
 
 T = TypeVar("T")
-
-
-def allowed_cores() -> int:
-    """How many cores this process may use, by its affinity and by its container's CPU quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        with open("/sys/fs/cgroup/cpu.max") as file:
-            quota, period = map(int, file.read().split())
-    except (OSError, ValueError):
-        return cores
-    return max(1, min(cores, quota // period))
 
 
 class Workers:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ._errors import PinnionError
+from pinnion.runtime.support.errors import PinnionError
 
 
 @dataclass(frozen=True)

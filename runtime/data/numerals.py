@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ._errors import PinnionError
+from pinnion.runtime.support.errors import PinnionError
 
 # Fortran drops the letter from an exponent of three digits: 0.1234-100.
 _REAL = re.compile(r"([+-]?(?:\d+[.,]\d*|[.,]\d+|\d+(?![+-])))(?:[edq]([+-]?\d+)|([+-]\d{3}))?", re.I | re.ASCII)

@@ -12,8 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ._columns import Table
-from ._errors import PinnionError
+from pinnion.runtime.support.errors import PinnionError
+
+from .columns import Table
 
 _OTHER_FORMATS = {
     b"\x89HDF": "an HDF5 or NetCDF file",
@@ -60,9 +61,9 @@ def open_table(path: str | os.PathLike[str], expected: Sequence[str] = ()) -> Ta
     for magic, kind in _OTHER_FORMATS.items():
         if data.startswith(magic):
             raise PinnionError(f"{path} is {kind}, which pinnion does not read. {_CONVERT}")
-    from . import _text_tables  # slow to import, and most hosts read no text
+    from . import text_tables  # slow to import, and most hosts read no text
 
-    return _text_tables.parse(str(path), data, expected)
+    return text_tables.parse(str(path), data, expected)
 
 
 def _load_arrays(path: str, data: bytes) -> dict[str, np.ndarray]:

@@ -11,16 +11,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import _numerals
-from ._columns import Table, listed, matches
-from ._errors import PinnionError
-from ._numerals import is_value
+from pinnion.runtime.support.errors import PinnionError
+
+from . import numerals
+from .columns import Table, listed, matches
+from .numerals import is_value
 
 _SPACES = " "  # as a separator: any run of spaces and tabs
 _SAMPLE = 200  # how many lines show what a row looks like
 
-_COMMENT = re.compile(rf'\s*"?(?!{_numerals.SPREADSHEET_ERROR})(?:#+|%+|!+|//)')
-_REMARK = re.compile(rf'\s(?!{_numerals.SPREADSHEET_ERROR})[#!](?=\s|[A-Za-z])[^",;\t]*$')
+_COMMENT = re.compile(rf'\s*"?(?!{numerals.SPREADSHEET_ERROR})(?:#+|%+|!+|//)')
+_REMARK = re.compile(rf'\s(?!{numerals.SPREADSHEET_ERROR})[#!](?=\s|[A-Za-z])[^",;\t]*$')
 _NOTHING = re.compile(r'[\s,;"\x1a]*|[\s,;+|]*[-=_]{3}[-=_\s,;+|]*|```\w*')  # blank, bare separators, or a rule
 _WORD = re.compile(r'"[^"]*"|\([^()]*\)(?![^ \t])|[^ \t]+')
 _LABEL = re.compile(r"^\s*(?:\w+ ?){1,2}[:=]\s*")  # as in "columns: x t", and Tecplot's "VARIABLES = x t"
@@ -56,11 +57,11 @@ def parse(path: str, data: bytes, expected: Sequence[str]) -> Table:
     else:
         names = names[: len(columns)]
     numeric = [index for index, cells in enumerate(columns) if any(map(is_value, cells))]
-    _numerals.check_decimal_mark([columns[index] for index in numeric], numbers, path, separator == ";")
+    numerals.check_decimal_mark([columns[index] for index in numeric], numbers, path, separator == ";")
 
     def read(index: int) -> np.ndarray:
         column = f"'{names[index]}'" if names and names[index] else str(index + 1)
-        return _numerals.read_column(columns[index], numbers, path, column)
+        return numerals.read_column(columns[index], numbers, path, column)
 
     return Table(path, names, len(columns), numeric, read, header_line=header.number if header else None)
 

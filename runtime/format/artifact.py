@@ -13,9 +13,10 @@ import typing
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ._errors import PinnionError
-from ._files import leftovers
-from ._format import CHECKS, DTYPES, FORMAT, MANIFEST, Manifest
+from pinnion.runtime.support.errors import PinnionError
+from pinnion.runtime.support.files import leftovers
+
+from .manifest import CHECKS, DTYPES, FORMAT, MANIFEST, Manifest
 
 _LARGEST_ARRAY = 1 << 38  # bytes; more than any device holds
 _LARGEST_FILE = 1 << 35

@@ -15,9 +15,10 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from ._errors import PinnionError
-from ._files import write_atomically
-from ._format import FORMAT, STEP, Array, Manifest, from_stored, to_stored
+from pinnion.runtime.support.errors import PinnionError
+from pinnion.runtime.support.files import write_atomically
+
+from .manifest import FORMAT, STEP, Array, Manifest, from_stored, to_stored
 
 _TRAINING_ONLY = ("optimizer/", "training/", "random/")  # state that an inference program does without
 

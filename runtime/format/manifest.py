@@ -27,7 +27,7 @@ CHECKS = "checks.safetensors"
 
 WORK = "work"
 STEP = "training/step"  # state, int32: the steps taken so far
-HISTORY = "training/history"  # state: see `_history.py`
+HISTORY = "training/history"  # state: see `history.py`
 REPORT = "report"  # the value that a training entry point ends with: its `reports`, then how many good steps it took
 
 DTYPES = (

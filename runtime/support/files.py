@@ -8,7 +8,7 @@ import os
 import shutil
 from pathlib import Path
 
-from ._errors import PinnionError
+from .errors import PinnionError
 
 
 def write_atomically(path: Path, data: bytes) -> None:

@@ -9,8 +9,8 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 
-from ._errors import PinnionError
-from ._files import leftovers
+from .errors import PinnionError
+from .files import leftovers
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import platform
 from collections.abc import Iterable
 
@@ -38,3 +39,14 @@ def lacks(needed_machine: str, needed_features: Iterable[str]) -> list[str]:
     if needed_machine != machine():
         return [f"the {needed_machine} architecture"]
     return sorted(set(needed_features) - features())
+
+
+def allowed_cores() -> int:
+    """How many cores this process may use, by its affinity and by its container's CPU quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        with open("/sys/fs/cgroup/cpu.max") as file:
+            quota, period = map(int, file.read().split())
+    except (OSError, ValueError):
+        return cores
+    return max(1, min(cores, quota // period))

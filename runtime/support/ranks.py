@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ._errors import PinnionError
+from .errors import PinnionError
 
 T = TypeVar("T")
 

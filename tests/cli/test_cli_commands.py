@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import small_programs
-from commands import PINNION, finished, pinnion, refusal, run, started
 
 from pinnion import export
+from support import small_programs
+from support.commands import PINNION, finished, pinnion, refusal, run, started
 
 COMMANDS = ["export", "train", "predict", "inspect", "verify", "plot", "rebuild", "devices"]
 SCRIPT = """\

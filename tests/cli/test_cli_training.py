@@ -9,12 +9,23 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import small_programs
-from commands import PINNION, assert_same_bits, finished, pinnion, refusal, run, started, state_of, steps_of, wait_until
 
 from pinnion import runtime
-from pinnion.cli._batches import Batches
-from pinnion.runtime._format import Array
+from pinnion.cli._training.batches import Batches
+from pinnion.runtime.format.manifest import Array
+from support import small_programs
+from support.commands import (
+    PINNION,
+    assert_same_bits,
+    finished,
+    pinnion,
+    refusal,
+    run,
+    started,
+    state_of,
+    steps_of,
+    wait_until,
+)
 
 DATA = ["--data", "data.npz", "--batch-size", "7"]
 FOREVER = ["--steps", "2000000000"]

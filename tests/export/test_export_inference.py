@@ -11,7 +11,8 @@ from flax import linen, nnx
 from numpy.testing import assert_allclose
 
 from pinnion import export, runtime
-from pinnion.export import _compiler, _legalise
+from pinnion.export import _legalise
+from pinnion.export._compile import compiler as _compiler
 from pinnion.runtime import PinnionError
 
 RANDOM = np.random.default_rng(0)

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 from flax import nnx
-from legalise_gpu import assert_sound
 
 from pinnion import runtime
+from support.legalise_gpu import assert_sound
 
 slow = pytest.mark.slow
 MODELS = ["simple_rnn", "conv_mixer", "hyper_net", "ddim", "resnet"]

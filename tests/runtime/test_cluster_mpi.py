@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import small_programs
-from commands import PINNION, finished, pinnion, run, started, state_of, steps_of
 
 from pinnion import runtime
+from support import small_programs
+from support.commands import PINNION, finished, pinnion, run, started, state_of, steps_of
 
 OPEN_MPI = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",

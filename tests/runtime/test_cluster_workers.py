@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import small_programs
-from commands import run
 
 from pinnion import runtime
+from support import small_programs
+from support.commands import run
 
 FORKS = """\
 import multiprocessing, sys

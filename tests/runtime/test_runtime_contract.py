@@ -13,8 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from pinnion import export, runtime
 from pinnion.runtime import PinnionError
-from pinnion.runtime._artifact import read_manifest, write_manifest
-from pinnion.runtime._device_array import from_dlpack
+from pinnion.runtime._devices.device_array import from_dlpack
+from pinnion.runtime.format.artifact import read_manifest, write_manifest
 
 CLOSE = {"rtol": 2e-5, "atol": 2e-6}
 

@@ -11,7 +11,10 @@ import numpy as np
 import pytest
 
 from pinnion import export, runtime
-from pinnion.runtime import PinnionError, _cpu, _cuda, _device, _history
+from pinnion.runtime import PinnionError
+from pinnion.runtime._devices import cuda, device
+from pinnion.runtime.format.history import ROWS, row_of, unpack
+from pinnion.runtime.support import processor
 
 
 @pytest.fixture(scope="module")
@@ -32,15 +35,15 @@ def test_the_best_module_that_can_run_is_taken(path, monkeypatch):
     best = runtime.load(path)
     modules = [target for target in best.manifest.targets if target.backend == "cpu"]
     assert best.target == modules[0].name
-    monkeypatch.setattr(_cpu, "features", lambda: frozenset(modules[-1].features))
+    monkeypatch.setattr(processor, "features", lambda: frozenset(modules[-1].features))
     baseline = runtime.load(path)
     assert baseline.target == modules[-1].name
     assert list(baseline([1, 2])) == [2, 4]
 
 
-@pytest.mark.skipif(_cpu.machine() != "x86_64", reason="only x86-64's baseline needs features")
+@pytest.mark.skipif(processor.machine() != "x86_64", reason="only x86-64's baseline needs features")
 def test_a_missing_cpu_feature_is_named(path, monkeypatch):
-    monkeypatch.setattr(_cpu, "features", frozenset)
+    monkeypatch.setattr(processor, "features", frozenset)
     with pytest.raises(PinnionError, match=r"x86-64-v2 needs .*sse4\.2.*pinnion rebuild"):
         runtime.load(path)
 
@@ -60,12 +63,12 @@ def test_a_missing_device_or_target_is_an_error(path, options, message):
 
 
 def test_each_rank_takes_a_gpu_by_its_local_rank(monkeypatch):
-    driver, (cpu,) = _device._available("cpu")
-    monkeypatch.setattr(_device, "_available", lambda backend: (driver, [cpu] * 4))
+    driver, (cpu,) = device._available("cpu")
+    monkeypatch.setattr(device, "_available", lambda backend: (driver, [cpu] * 4))
     monkeypatch.setenv("OMPI_COMM_WORLD_LOCAL_RANK", "6")
-    monkeypatch.setattr(_device, "_OPEN", {})
-    assert _device.open_device("hip").name == "hip:2"
-    assert _device.open_device("rocm:1").name == "hip:1"
+    monkeypatch.setattr(device, "_OPEN", {})
+    assert device.open_device("hip").name == "hip:2"
+    assert device.open_device("rocm:1").name == "hip:1"
 
 
 def test_a_cuda_turn_makes_the_context_current_on_any_thread():
@@ -82,7 +85,7 @@ def test_a_cuda_turn_makes_the_context_current_on_any_thread():
         def cuCtxPopCurrent_v2(self, context):
             stacks[threading.get_ident()].pop()
 
-    turn = _cuda.Turn(Driver())
+    turn = cuda.Turn(Driver())
 
     def call():
         with turn, turn:
@@ -103,8 +106,8 @@ def test_more_models_start_no_more_threads(path):
 
 @pytest.mark.parametrize("steps", [0, 1, 63, 64, 65, 127, 128, 5000])
 def test_the_history_names_the_step_of_each_row(steps):
-    history = np.full((_history.ROWS, 1), np.nan)
+    history = np.full((ROWS, 1), np.nan)
     for step in range(1, steps + 1):
-        history[_history.row_of(step)] = step
-    unpacked = _history.unpack(history, steps, ["loss"])
+        history[row_of(step)] = step
+    unpacked = unpack(history, steps, ["loss"])
     assert list(unpacked["step"]) == list(unpacked["loss"]) == list(history[~np.isnan(history)])

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 from pinnion import runtime
-from pinnion.export import _tuning
-from pinnion.export._identifiers import prefix
-from pinnion.runtime import _checkpoint
-from pinnion.runtime._artifact import read_manifest
-from pinnion.runtime._format import STATE, to_stored
-from pinnion.runtime._kernel import Layout, llvm_file
+from pinnion.export._compile import tuning
+from pinnion.export._targets.identifiers import prefix
+from pinnion.runtime.format import checkpoint
+from pinnion.runtime.format.artifact import read_manifest
+from pinnion.runtime.format.flat_weights import Layout, llvm_file
+from pinnion.runtime.format.manifest import STATE, to_stored
 
 STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]
 FUNCTIONS = {"predict": "eval", "jacobian": "eval_jacobian"}
@@ -33,7 +33,7 @@ def run(*command, cwd=None):
 def inline_only(build, program, name):
     """Builds the inline target alone, tracing no tile but the one that it uses."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_tuning, "tiles", lambda *_: [(1, 1)])
+        patch.setattr(tuning, "tiles", lambda *_: [(1, 1)])
         return build(program, name, ["inline"])
 
 
@@ -96,7 +96,7 @@ def _kernel(artifact, manifest, entry):
         return runtime.load(artifact).kernel(entry)
     from pinnion.runtime import _numba  # with no module to load, which spares these tests IREE's compile
 
-    _weights.append(Layout.of(manifest).flatten(_checkpoint.read(artifact / STATE, manifest)))
+    _weights.append(Layout.of(manifest).flatten(checkpoint.read(artifact / STATE, manifest)))
     return _numba.function(
         manifest.name, manifest.entries[entry], (artifact / llvm_file(entry)).read_text(), _weights[-1]
     )

@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pinnion.export import _compiler, _legalise, _stablehlo, _targets
-from pinnion.runtime._device import open_device, parse
-from pinnion.runtime._format import Function, Target
-from pinnion.runtime._module import Context, Module
+from pinnion.export import _legalise
+from pinnion.export._compile import compiler, stablehlo
+from pinnion.export._targets import names
+from pinnion.runtime._devices.device import open_device, parse
+from pinnion.runtime._devices.module import Context, Module
+from pinnion.runtime.format.manifest import Function, Target
 
 
 def stored(function):
@@ -41,12 +43,12 @@ def call(function, arguments, device, target=None):
         jaxpr, shapes = jax.make_jaxpr(stored(function), return_shape=True)(*arguments)
     main = Function("main", (), tuple(shapes), ("cpu",), 0, 0)
     with tempfile.TemporaryDirectory() as folder:
-        _stablehlo.write(Path(folder), main, _legalise.lower(jaxpr))
-        text = _stablehlo.read(Path(folder), main)
+        stablehlo.write(Path(folder), main, _legalise.lower(jaxpr))
+        text = stablehlo.read(Path(folder), main)
     opened = open_device(device)
     views = [opened.upload(np.array(argument, order="C")) for argument in arguments]
-    for name in _targets.expand([target or backend]):
-        code = _compiler.run(text, _targets.flags(name)[0])
+    for name in names.expand([target or backend]):
+        code = compiler.run(text, names.flags(name)[0])
         with contextlib.suppress(RuntimeError, ValueError):  # a GPU's driver refuses code for another kind
             context = Context(Module(opened, Target(name, ()), code))
             break

@@ -4,19 +4,22 @@ import re
 import shutil
 import subprocess
 
-from pinnion.export import _compiler, _legalise, _stablehlo, _targets, _tracing
-from pinnion.export._bookkeeping import with_bookkeeping
+from pinnion.export import _legalise
+from pinnion.export._compile import compiler, stablehlo
+from pinnion.export._targets import names
+from pinnion.export._trace import tracing
+from pinnion.export._trace.bookkeeping import with_bookkeeping
 
 LOWER_PRECISION = re.compile(r"tf32|xf32|bf16|[._]f16|fp8|bf8")
 
 
 def assert_sound(program, target, folder, assemblers=()):
     """Compile for `target` as a build does. The kernels assemble, lack no symbol, and keep their precision."""
-    traced = _tracing.trace(with_bookkeeping(program), "net", ["gpu"])
+    traced = tracing.trace(with_bookkeeping(program), "net", ["gpu"])
     for function in traced.functions.values():
-        _stablehlo.write(folder, function.function, _legalise.lower(function.jaxpr))
+        stablehlo.write(folder, function.function, _legalise.lower(function.jaxpr))
     dump = [f"--iree-hal-dump-executable-{what}-to={folder}" for what in ("binaries", "intermediates")]
-    _compiler.invoke(_stablehlo.link(folder, traced.manifest, "gpu"), [*_targets.flags(target)[0], *dump])
+    compiler.invoke(stablehlo.link(folder, traced.manifest, "gpu"), [*names.flags(target)[0], *dump])
     backend, _, architecture = target.partition(":")
     listings = sorted(folder.glob("*.ptx" if backend == "cuda" else "*.rocmasm"))
     assert listings

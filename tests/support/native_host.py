@@ -10,8 +10,8 @@ import optax
 from flax import nnx
 
 from pinnion import export
-from pinnion.export._native._interface import STATUSES
-from pinnion.runtime._artifact import read_manifest
+from pinnion.export._targets.native._interface import STATUSES
+from pinnion.runtime.format.artifact import read_manifest
 
 SOURCES = Path(__file__).with_name("native")
 

@@ -3,9 +3,9 @@
 import jax
 import numpy as np
 
-from pinnion.export._program import LOSSES, Call
-from pinnion.export._references import quick_options
-from pinnion.runtime._format import STEP
+from pinnion.export._trace.references import quick_options
+from pinnion.export.program.stages import LOSSES, Call
+from pinnion.runtime.format.manifest import STEP
 
 
 class InJax:

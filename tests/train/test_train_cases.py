@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from pinn_reference import InJax
 
 from pinnion import runtime, train
+from support.pinn_reference import InJax
 
 slow = pytest.mark.slow
 

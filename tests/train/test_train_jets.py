@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pinnion.train import _jets
+from pinnion.train._networks import jets
 
 POINTS = np.random.default_rng(0).uniform(-1, 1, (5, 2))
 OPERATOR = {(0, 1): 1.0, (2, 0): -0.3, (1, 1): POINTS[:, 0], (0, 0): 2.0}
@@ -57,12 +57,12 @@ def nested(layers, activation, wanted, sums):
 
 
 def channels(wanted, sums):
-    needed = _jets.closure([*wanted, *(index for terms in sums.values() for index in terms)])
+    needed = jets.closure([*wanted, *(index for terms in sums.values() for index in terms)])
     return {index: derivative(features, index)(POINTS) for index in needed}
 
 
 def test_closure_holds_every_lower_derivative():
-    assert _jets.closure([(2, 0), (0, 1)]) == [(0, 0), (0, 1), (1, 0), (2, 0)]
+    assert jets.closure([(2, 0), (0, 1)]) == [(0, 0), (0, 1), (1, 0), (2, 0)]
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_closure_holds_every_lower_derivative():
 )
 def test_push_matches_nested_jvp(activation, kind, wanted, sums):
     layers = weights(kind)
-    found = _jets.push(layers, activation, channels(wanted, sums), wanted, sums)
+    found = jets.push(layers, activation, channels(wanted, sums), wanted, sums)
     expected = nested(layers, activation, wanted, sums)
     assert found.keys() == expected.keys()
     for key in expected:
@@ -87,7 +87,7 @@ def test_push_matches_nested_jvp(activation, kind, wanted, sums):
 @pytest.mark.parametrize("kind", [float, pytest.param(complex, marks=pytest.mark.slow)])
 def test_jacobian_rows_match_vjp_of_each_point(kind):
     layers, wanted, sums = weights(kind), [(1, 0)], {"operator": OPERATOR}
-    results, jacobian = _jets.push_with_jacobian(layers, jnp.tanh, channels(wanted, sums), wanted, sums)
+    results, jacobian = jets.push_with_jacobian(layers, jnp.tanh, channels(wanted, sums), wanted, sums)
     cotangents = {key: jnp.cos(result) for key, result in results.items()}
     rows = jacobian(cotangents)
     _, pull = jax.vjp(lambda layers: list(nested(layers, jnp.tanh, wanted, sums).values()), layers)

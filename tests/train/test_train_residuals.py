@@ -9,11 +9,11 @@ import sympy as sp
 from flax import linen
 
 from pinnion import train
-from pinnion.export._references import quick_options
-from pinnion.train._networks import Network
-from pinnion.train._objective import Objective
-from pinnion.train._program import Setup
-from pinnion.train._regions import derivative
+from pinnion.export._trace.references import quick_options
+from pinnion.train._networks.networks import Network
+from pinnion.train._optimisers.objective import Objective
+from pinnion.train._problems.regions import derivative
+from pinnion.train._solving.program import Setup
 
 x, y, t, k = sp.symbols("x y t k")
 u, v, c = sp.Function("u"), sp.Function("v"), sp.Function("c")

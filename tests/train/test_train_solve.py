@@ -13,7 +13,7 @@ import sympy as sp
 
 from pinnion import runtime, train
 from pinnion.runtime import PinnionError
-from pinnion.train._solve import _Watch
+from pinnion.train._solving.solve import _Watch
 
 x, y, t = sp.symbols("x y t")
 u = sp.Function("u")
@@ -89,7 +89,7 @@ def test_a_built_solution_evaluates_and_is_drawn_with_no_jax(poisson, tmp_path):
     assert net.steps == 45
     assert net.step()["loss"] == pytest.approx(poisson[0].losses["loss"], rel=1e-3, abs=0)
     script = (
-        "import sys; from pinnion import runtime; from pinnion.runtime._plot import plot;"
+        "import sys; from pinnion import runtime; from pinnion.runtime.plot import plot;"
         "assert len(plot(runtime.load(sys.argv[1]), sys.argv[2]).axes) == 5; assert 'jax' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, path, tmp_path / "plot.png"], check=True)

@@ -6,11 +6,11 @@ import optax
 import pytest
 import sympy as sp
 from flax import nnx
-from pinn_reference import InJax
 
 from pinnion import runtime, train
-from pinnion.export._build import build_for_device
-from pinnion.train._program import Setup
+from pinnion.export.for_device import build_for_device
+from pinnion.train._solving.program import Setup
+from support.pinn_reference import InJax
 
 x = sp.Symbol("x")
 u = sp.Function("u")

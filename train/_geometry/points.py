@@ -14,7 +14,7 @@ import numpy as np
 from scipy.stats import qmc
 
 from pinnion.runtime import PinnionError
-from pinnion.train._regions import count, numbers
+from pinnion.train._problems.regions import count, numbers
 
 
 class Sampler(abc.ABC):

@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pinnion.train._networks import MLP, ByOperator, FlaxNetwork, Network, Perceptron, Weights
-from pinnion.train._regions import Constants, JetRegion, Operator, Scales, System, derivative
+from pinnion.train._problems.regions import Constants, JetRegion, Operator, Scales, System, derivative
+
+from .networks import MLP, ByOperator, FlaxNetwork, Network, Perceptron, Weights
 
 NETWORK, UNKNOWNS, PARAMETERS = "params/network/", "params/unknowns/", "parameters/"
 Variables = dict[str, jax.Array]

@@ -8,7 +8,6 @@ Laplacian, obeys the same rules, and so costs one channel instead of one for eac
 from __future__ import annotations
 
 import functools
-import itertools
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,7 +17,8 @@ import jax
 import jax.numpy as jnp
 from numpy.polynomial import Polynomial
 
-Index = tuple[int, ...]  # the order of the derivative along each coordinate
+from pinnion.train._problems.derivatives import Index, closure
+
 Key = Index | str  # a channel: one derivative, or the name of a sum
 Layer = tuple[jax.Array, jax.Array]  # kernel (inputs, outputs) and bias (outputs,)
 Activation = Callable[[jax.Array], jax.Array]
@@ -27,12 +27,6 @@ Channels = dict[Key, jax.Array]
 
 # Activations whose slope is (value - low) * (high - value).
 _SLOPES: dict[Activation, tuple[int, int]] = {jnp.tanh: (-1, 1), jax.nn.sigmoid: (0, 1)}
-
-
-def closure(wanted: Iterable[Index]) -> list[Index]:
-    """The derivatives that `wanted` depend on, themselves included, lowest order first."""
-    found = {lower for index in wanted for lower in itertools.product(*(range(order + 1) for order in index))}
-    return sorted(found, key=lambda index: (sum(index), index))
 
 
 def push(

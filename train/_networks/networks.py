@@ -14,14 +14,15 @@ import numpy as np
 from flax import linen, nnx
 from jax.extend.core import ClosedJaxpr
 
-from pinnion.export._jaxprs import nested
-from pinnion.export._models import adapt
-from pinnion.export._user_code import blamed
+from pinnion.export.program.jaxprs import nested
+from pinnion.export.program.models import adapt
+from pinnion.export.program.user_code import blamed
 from pinnion.runtime import PinnionError
-from pinnion.runtime._format import Array
-from pinnion.train import _jets
-from pinnion.train._jets import Index
-from pinnion.train._regions import Operator, System, count, derivative
+from pinnion.runtime.format.manifest import Array
+from pinnion.train._problems.derivatives import Index, closure
+from pinnion.train._problems.regions import Operator, System, count, derivative
+
+from .jets import Key, push, push_with_jacobian
 
 Weights = Mapping[str, jax.Array]
 ByOperator = dict[Operator, jax.Array]  # each (points, outputs)
@@ -157,14 +158,14 @@ class Perceptron(Network):
         return real_outputs(h @ kernel + bias)
 
     def jets(self, weights: Weights, x: jax.Array, operators: Sequence[Operator]) -> ByOperator:
-        pushed = _jets.push(*self._arguments(weights, x, operators))
+        pushed = push(*self._arguments(weights, x, operators))
         return {operator: real_outputs(pushed[_key(operator)]) for operator in operators}
 
     def jets_and_jacobian(
         self, weights: Weights, x: jax.Array, operators: Sequence[Operator]
     ) -> tuple[ByOperator, Callable[[ByOperator], dict[str, jax.Array]]]:
         """`jets`, and a function from their cotangents to each point's own gradient of the weights."""
-        pushed, jacobian = _jets.push_with_jacobian(*self._arguments(weights, x, operators))
+        pushed, jacobian = push_with_jacobian(*self._arguments(weights, x, operators))
         jets, pull = jax.vjp(
             lambda found: {op: real_outputs(found[op]) for op in operators}, {op: pushed[_key(op)] for op in operators}
         )
@@ -179,7 +180,7 @@ class Perceptron(Network):
         return _has_only_kinks(jax.make_jaxpr(self._mlp.activation)(np.zeros((1, 1))))
 
     def _arguments(self, weights: Weights, x: jax.Array, operators: Sequence[Operator]) -> tuple[Any, ...]:
-        indices = _jets.closure(index for operator in operators for index, _ in operator)
+        indices = closure(index for operator in operators for index, _ in operator)
         wanted = [key for key in map(_key, operators) if not isinstance(key, str)]
         sums = {
             key: {index: np.asarray(c, x.dtype) for index, c in operator}
@@ -211,7 +212,7 @@ def _times(z: jax.Array, matrix: np.ndarray) -> jax.Array:
     return jnp.asarray(sum(z[:, axis, None] * row.astype(z.dtype) for axis, row in enumerate(matrix)))
 
 
-def _key(operator: Operator) -> _jets.Key:
+def _key(operator: Operator) -> Key:
     return operator[0][0] if operator == derivative(operator[0][0]) else repr(operator)
 
 

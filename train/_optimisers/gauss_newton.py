@@ -16,11 +16,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import cho_solve
 
-from pinnion.export._program import LOSSES, Arrays, Call, Stage
+from pinnion.export.program.stages import LOSSES, Arrays, Call, Stage
 from pinnion.runtime import PinnionError
-from pinnion.train._methods import SUMS, Method, Plan
-from pinnion.train._objective import Group, Objective, Tile
-from pinnion.train._regions import count
+from pinnion.train._problems.regions import count
+
+from .methods import SUMS, Method, Plan
+from .objective import Group, Objective, Tile
 
 FIRST_DAMPING = 1.0  # as a multiple of the mean of the diagonal of J'J
 

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pinnion.export._program import LOSSES, Arrays, Call, Stage
-from pinnion.train._methods import SUMS, Method, Plan
-from pinnion.train._objective import Objective
-from pinnion.train._regions import count
+from pinnion.export.program.stages import LOSSES, Arrays, Call, Stage
+from pinnion.train._problems.regions import count
+
+from .methods import SUMS, Method, Plan
+from .objective import Objective
 
 
 @dataclass(frozen=True)

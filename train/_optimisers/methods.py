@@ -11,9 +11,10 @@ import jax
 import numpy as np
 import optax
 
-from pinnion.export._program import LOSSES, Arrays, Call, Stage
-from pinnion.export._trees import NamedTree
-from pinnion.train._objective import Objective
+from pinnion.export.program.stages import LOSSES, Arrays, Call, Stage
+from pinnion.export.program.trees import NamedTree
+
+from .objective import Objective
 
 SUMS = "sums"  # value: the loss, and then each term's
 RATE = "optimizer/rate"  # state: a factor on the updates of Optax optimisers

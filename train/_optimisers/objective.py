@@ -16,12 +16,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pinnion.export._program import Call
-from pinnion.runtime._format import STEP, Family
-from pinnion.train import _points
-from pinnion.train._ansatz import NETWORK, UNKNOWNS, Ansatz, Variables
-from pinnion.train._networks import ByOperator, Perceptron
-from pinnion.train._regions import Constants, FunctionRegion, JetRegion, Region
+from pinnion.export.program.stages import Call
+from pinnion.runtime.format.manifest import STEP, Family
+from pinnion.train._geometry import points
+from pinnion.train._networks.ansatz import NETWORK, UNKNOWNS, Ansatz, Variables
+from pinnion.train._networks.networks import ByOperator, Perceptron
+from pinnion.train._problems.regions import Constants, FunctionRegion, JetRegion, Region
 
 POINTS, DATA, WEIGHTS, KEY = "training/points/", "training/data/", "training/weights/", "random/key"
 State = Mapping[str, jax.Array]
@@ -152,9 +152,9 @@ class Group:
         if size == len(whole[0]):
             return whole
         stream = self.ansatz.system._regions.index(region)
-        rows = jax.lax.rem(
-            _points.bits(state[KEY], [state[STEP], stream, 1], (size,)), np.uint32(len(whole[0]))
-        ).astype(jnp.int32)
+        rows = jax.lax.rem(points.bits(state[KEY], [state[STEP], stream, 1], (size,)), np.uint32(len(whole[0]))).astype(
+            jnp.int32
+        )
         return jax.tree.map(lambda array: array.at[rows].get(mode="promise_in_bounds"), whole)
 
     @property

@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pinnion.export._program import Arrays, Call, Stage
-from pinnion.runtime._format import STEP
-from pinnion.train import _points
-from pinnion.train._objective import KEY, POINTS, WEIGHTS, Group, Objective, Tile
-from pinnion.train._regions import Region
+from pinnion.export.program.stages import Arrays, Call, Stage
+from pinnion.runtime.format.manifest import STEP
+from pinnion.train._geometry import points
+from pinnion.train._problems.regions import Region
+
+from .objective import KEY, POINTS, WEIGHTS, Group, Objective, Tile
 
 SMOOTHING = 0.9  # how much of a term's weight outlasts one balancing
 
@@ -25,7 +26,7 @@ def draw(regions: Sequence[Region], every: int) -> list[Stage]:
     def fn(call: Call) -> tuple[Arrays, Arrays]:
         state, names = call.state, [POINTS + region.name for region in regions]
         return {}, {
-            name: _points.scatter(state[KEY], [state[STEP], stream, 0], region.box, state[name])
+            name: points.scatter(state[KEY], [state[STEP], stream, 0], region.box, state[name])
             for stream, (name, region) in enumerate(zip(names, regions, strict=True))
         }
 
@@ -44,7 +45,7 @@ def adapt(objective: Objective, region: Region, every: int) -> list[Stage]:
         squares = functools.partial(objective.squares, state, region)
 
         def move(tile: tuple[Any, jax.Array]) -> jax.Array:
-            return _points.move_to_residual(state[KEY], [state[STEP], tile[0]], region.box, tile[1], squares)
+            return points.move_to_residual(state[KEY], [state[STEP], tile[0]], region.box, tile[1], squares)
 
         moving = np.arange(tiles, dtype=np.int32), x[-tiles * rows :].reshape(tiles, rows, -1)
         moved = jax.vmap(move)(moving) if call.family == "gpu" else jax.lax.map(move, moving)

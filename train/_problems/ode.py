@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pinnion.export._user_code import blamed
+from pinnion.export.program.user_code import blamed
 from pinnion.runtime import PinnionError
-from pinnion.train._regions import (
+
+from .regions import (
     INTERIOR,
     Constants,
     JetRegion,

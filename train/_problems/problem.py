@@ -12,10 +12,11 @@ import numpy as np
 import sympy as sp
 from sympy.core.function import AppliedUndef
 
-from pinnion.export._user_code import blamed
+from pinnion.export.program.user_code import blamed
 from pinnion.runtime import PinnionError
-from pinnion.train import _scales, _symbolic
-from pinnion.train._regions import (
+
+from . import scales, symbolic
+from .regions import (
     INTERIOR,
     Constants,
     FunctionRegion,
@@ -100,14 +101,14 @@ class Problem(System):
                 raise PinnionError(f"{name} must be a train.Observed(expression, points, values), not {given!r:.60}.")
         self._written = {name: given for group in listed for name, given in group}
         expressions = {
-            name: _symbolic.expression(given.expression if isinstance(given, Observed) else given, name)
+            name: symbolic.expression(given.expression if isinstance(given, Observed) else given, name)
             for name, given in self._written.items()
             if not isinstance(given, Residual)
         }
         self._check_symbols(expressions)
         if not all(isinstance(field, AppliedUndef) for field in fields):
             raise PinnionError(f"`fields` must be fields with their arguments, such as [u(x, y)], not {fields!r:.60}.")
-        found = _symbolic.find_fields([*fields, *expressions.values()], self.coordinates)
+        found = symbolic.find_fields([*fields, *expressions.values()], self.coordinates)
         found = found or {"u": tuple(range(len(self._box)))}
         self.fields, self._axes = tuple(found), tuple(found.values())
         observed = [given.values for given in self._written.values() if isinstance(given, Observed)]
@@ -115,7 +116,7 @@ class Problem(System):
             np.iscomplexobj(value) for value in [*constants.values(), *observed]
         )
 
-        translator = _symbolic.Translator(self.coordinates, self._box, found, constants, self._complex)
+        translator = symbolic.Translator(self.coordinates, self._box, found, constants, self._complex)
         parts = {name: translator.components(whole, name) for name, whole in expressions.items()}
         interior = {name: parts[name] for name, given in listed[0] if not isinstance(given, Residual | Observed)}
         self._regions = [self._jet_region(translator, INTERIOR, "equation", interior, self._box)] if interior else []
@@ -144,7 +145,7 @@ class Problem(System):
 
     def _jet_region(
         self,
-        translator: _symbolic.Translator,
+        translator: symbolic.Translator,
         name: str,
         role: Literal["equation", "condition", "observation"],
         parts: Mapping[str, list[sp.Expr]],
@@ -161,9 +162,7 @@ class Problem(System):
             check_points(site(np, corners), f"{what} ({self._describe(next(iter(parts)))})", self)
         return region
 
-    def _observed(
-        self, translator: _symbolic.Translator, name: str, parts: list[sp.Expr], given: Observed
-    ) -> JetRegion:
+    def _observed(self, translator: symbolic.Translator, name: str, parts: list[sp.Expr], given: Observed) -> JetRegion:
         values = numbers(given.values, f"The values of {name}")
         if values.ndim > 1:
             raise PinnionError(
@@ -238,7 +237,7 @@ class Problem(System):
         )
 
     def _scales(self) -> Scales:
-        return _scales.estimate(self)
+        return scales.estimate(self)
 
     def _present(self, outputs: jax.Array) -> jax.Array | dict[str, jax.Array]:
         values = self._fields(outputs)

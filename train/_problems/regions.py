@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from pinnion.runtime import PinnionError
-from pinnion.train._jets import Index
+
+from .derivatives import Index
 
 Operator = tuple[tuple[Index, float], ...]  # a weighted sum of derivatives
 Jets = Sequence[Mapping[Operator, Any]]  # for each site, each operator applied to all the real outputs (last axis)

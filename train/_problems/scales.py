@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from pinnion.runtime import PinnionError
-from pinnion.train._regions import FunctionRegion, JetRegion, Region, Scales, System
+
+from .regions import FunctionRegion, JetRegion, Region, Scales, System
 
 SAMPLES = 64
 Probe = Callable[[np.ndarray, np.ndarray], np.ndarray]  # (offset, amplitude) -> residuals, (samples, width)

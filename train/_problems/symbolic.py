@@ -14,8 +14,9 @@ import sympy as sp
 from sympy.core.function import AppliedUndef
 
 from pinnion.runtime import PinnionError
-from pinnion.train._jets import Index, closure
-from pinnion.train._regions import Constants, Jets, Operator, derivative
+
+from .derivatives import Index, closure
+from .regions import Constants, Jets, Operator, derivative
 
 Site = tuple[sp.Expr, ...]  # every coordinate of a place where fields are evaluated
 

@@ -13,19 +13,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pinnion.export._inference import row_entries
-from pinnion.export._program import Arrays, Call, Entry, Program, Stage
+from pinnion.export.program.entries import row_entries
+from pinnion.export.program.stages import Arrays, Call, Entry, Program, Stage
 from pinnion.runtime import PinnionError
-from pinnion.runtime._format import Array
-from pinnion.train import _upkeep
-from pinnion.train._ansatz import Ansatz
-from pinnion.train._gauss_newton import GaussNewton
-from pinnion.train._jets import Index
-from pinnion.train._methods import SUMS, Method, Optax
-from pinnion.train._networks import MLP, differentiate
-from pinnion.train._objective import DATA, KEY, POINTS, WEIGHTS, Objective
-from pinnion.train._points import Adaptive, Random, Sampler, Sobol
-from pinnion.train._regions import INTERIOR, Region, System, check_points, count, numbers
+from pinnion.runtime.format.manifest import Array
+from pinnion.train._geometry.points import Adaptive, Random, Sampler, Sobol
+from pinnion.train._networks.ansatz import Ansatz
+from pinnion.train._networks.networks import MLP, differentiate
+from pinnion.train._optimisers import upkeep
+from pinnion.train._optimisers.gauss_newton import GaussNewton
+from pinnion.train._optimisers.methods import SUMS, Method, Optax
+from pinnion.train._optimisers.objective import DATA, KEY, POINTS, WEIGHTS, Objective
+from pinnion.train._problems.derivatives import Index
+from pinnion.train._problems.regions import INTERIOR, Region, System, check_points, count, numbers
 
 RowFunction = Callable[[Arrays, jax.Array], Any]  # of the state, and of points (n, coordinates)
 
@@ -146,13 +146,13 @@ class Setup:
             plan = phase.method._plan(objective, f"optimizer/{number}/" if several else "optimizer/")
             self.state |= plan.state
             self.notes += [plan.note] if plan.note else []
-            upkeep = self._resampling(phase.method, objective)
-            upkeep += [] if balance is None else _upkeep.balance(objective, count(balance, "`balance`"))
+            before = self._resampling(phase.method, objective)
+            before += [] if balance is None else upkeep.balance(objective, count(balance, "`balance`"))
             own = [
                 dataclasses.replace(
                     s, name=s.name + f"_{number}" * several, first=phase.first + s.first, until=phase.until
                 )
-                for s in [*upkeep, *plan.stages]
+                for s in [*before, *plan.stages]
                 if phase.until is None or phase.first + s.first < phase.until
             ]
             stages += own
@@ -166,9 +166,9 @@ class Setup:
         sampler = self._sampler
         if isinstance(sampler, Random) and self.drawn:
             every = int(method._stochastic) if sampler.every is None else sampler.every
-            return _upkeep.draw(self.drawn, every) if every else []
+            return upkeep.draw(self.drawn, every) if every else []
         if isinstance(sampler, Adaptive) and self._interior in self.drawn:
-            return _upkeep.adapt(objective, self._interior, sampler.every or method._adapt_every)
+            return upkeep.adapt(objective, self._interior, sampler.every or method._adapt_every)
         return []
 
     @property

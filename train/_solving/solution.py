@@ -16,13 +16,15 @@ import jax
 import numpy as np
 
 from pinnion import export, runtime
-from pinnion.export._build import build_for_device
-from pinnion.export._program import Program
-from pinnion.runtime import Model, PinnionError, _plot
-from pinnion.runtime._workers import allowed_cores
-from pinnion.train._ansatz import UNKNOWNS
-from pinnion.train._program import RowFunction, Setup
-from pinnion.train._regions import count
+from pinnion.export.for_device import build_for_device
+from pinnion.export.program.stages import Program
+from pinnion.runtime import Model, PinnionError
+from pinnion.runtime.plot import draw
+from pinnion.runtime.support.processor import allowed_cores
+from pinnion.train._networks.ansatz import UNKNOWNS
+from pinnion.train._problems.regions import count
+
+from .program import RowFunction, Setup
 
 Reason = Literal["converged", "stalled", "seconds", "steps", "callback"]
 
@@ -137,7 +139,7 @@ class Solution:
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """Draw the solution, the residual and the history. Gives the Matplotlib figure, and saves it to `path`."""
         residual = (lambda x: self.residual(*x.T)) if self._setup.residual() else None
-        return _plot.draw(self.model, lambda x: self(*x.T), residual, path)
+        return draw(self.model, lambda x: self(*x.T), residual, path)
 
     def _at(self, key: Any, fn: RowFunction, /, *given: Any, **named: Any) -> Any:
         names = self._setup.problem.coordinates

@@ -15,11 +15,12 @@ from typing import Any
 import numpy as np
 
 from pinnion.runtime import Model, PinnionError
-from pinnion.runtime._progress import Progress, TrainingProgress
-from pinnion.train._objective import POINTS
-from pinnion.train._program import Setup
-from pinnion.train._regions import System, count
-from pinnion.train._solution import FIELDS, Reason, Solution, Workshop
+from pinnion.runtime.support.progress import Progress, TrainingProgress
+from pinnion.train._optimisers.objective import POINTS
+from pinnion.train._problems.regions import System, count
+
+from .program import Setup
+from .solution import FIELDS, Reason, Solution, Workshop
 
 Callback = Callable[[int, dict[str, float]], Any]
 

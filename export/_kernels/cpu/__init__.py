@@ -18,9 +18,10 @@ from pathlib import Path
 
 from iree.compiler import ir
 
+from pinnion.export._kernels.reader import operations
+
 from ._executable import Executable
 from ._loops import Machine
-from ._reader import operations
 
 __all__ = ["FLAG", "InvalidModule", "compile", "version"]
 
@@ -35,7 +36,7 @@ _PHASE = "executable-configurations"
 def version() -> str:
     """Changes with the code of this package, so that a cache never holds kernels from another release."""
     return hashlib.sha256(
-        b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+        b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
     ).hexdigest()
 
 

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 from iree.compiler import ir
 
-from ._expressions import BYTES, Affine, Buffer
+from pinnion.export._kernels.expressions import BYTES, Affine, Buffer
+from pinnion.export._kernels.memory import Place
+from pinnion.export._kernels.reader import operations
+
 from ._fusion import described, is_tensor
-from ._memory import Place
-from ._reader import operations
 
 _MOST_BINDINGS = 32  # IREE's limit for one dispatch; one is kept for scratch
 

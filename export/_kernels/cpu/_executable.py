@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from iree.compiler import ir
 
+from pinnion.export._kernels.expressions import BYTES, Buffer, Unsupported
+from pinnion.export._kernels.memory import Block, lay_out, remove_copies
+from pinnion.export._kernels.reader import operations, read
+from pinnion.export._kernels.writer import Writer
+
 from ._call import Call
-from ._expressions import BYTES, Buffer, Unsupported
 from ._fusion import Callee, Fusion, callee, can_fuse, is_free, is_tensor, nested
 from ._loops import Loops, Machine
-from ._memory import Block, lay_out, remove_copies
-from ._reader import operations, read
-from ._writer import Writer
 
 _KERNEL_STACK = 256 * 1024  # bytes
 _SCRATCH_ON_STACK = 256 * 1024  # IREE would allocate it, and fill it with zeros, in every call

@@ -10,8 +10,20 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ._expressions import BYTES, Affine, Apply, Buffer, Kernel, Load, Nest, Node, Reduce, Store, ordered
-from ._writer import Position, Writer
+from pinnion.export._kernels.expressions import (
+    BYTES,
+    Affine,
+    Apply,
+    Buffer,
+    Kernel,
+    Load,
+    Nest,
+    Node,
+    Reduce,
+    Store,
+    ordered,
+)
+from pinnion.export._kernels.writer import Position, Writer
 
 _BLOCK_BYTES = 192 * 1024  # of a product's left operand: well within a level 2 cache
 _LONGEST_EPILOGUE = 16  # operations; more are not worth a copy for each register

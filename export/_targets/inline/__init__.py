@@ -9,11 +9,12 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from pinnion.runtime import PinnionError, _checkpoint
-from pinnion.runtime._format import STATE, Manifest, Target
-from pinnion.runtime._kernel import ENTRIES, Layout
+from pinnion.export._compile import stablehlo
+from pinnion.runtime import PinnionError
+from pinnion.runtime.format import checkpoint
+from pinnion.runtime.format.flat_weights import ENTRIES, Layout
+from pinnion.runtime.format.manifest import STATE, Manifest, Target
 
-from .. import _stablehlo
 from ._check import check
 from ._files import files
 from ._graph import NotCovered
@@ -32,7 +33,7 @@ def build(folder: Path, manifest: Manifest) -> Target:
         )
     layout = Layout.of(manifest)
     routines = {name: _routine(folder, manifest, name, layout) for name in ENTRIES if name in manifest.entries}
-    texts = files(manifest, routines, layout, layout.flatten(_checkpoint.read(folder / STATE, manifest)))
+    texts = files(manifest, routines, layout, layout.flatten(checkpoint.read(folder / STATE, manifest)))
     (folder / "inline").mkdir(exist_ok=True)
     for name, text in texts.items():
         (folder / name).write_text(text, encoding="ascii")
@@ -45,7 +46,7 @@ def _routine(folder: Path, manifest: Manifest, name: str, layout: Layout) -> Rou
     function = entry.stages[0].functions[0]
     remedy = _REMEDY + (", or export without derivatives=True" if name == "jacobian" else "")
     try:
-        routine = translate(_stablehlo.read(folder, function), entry, function, layout)
+        routine = translate(stablehlo.read(folder, function), entry, function, layout)
     except NotCovered as error:
         raise PinnionError(
             f"The 'inline' target does not cover {error}, which '{name}' of '{manifest.name}' uses. {remedy}."

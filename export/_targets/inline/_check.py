@@ -10,18 +10,19 @@ from pathlib import Path
 
 import numpy as np
 
-from pinnion.runtime import PinnionError, _checks
-from pinnion.runtime._format import Manifest
-from pinnion.runtime._kernel import Layout
+from pinnion.export._targets import toolchain
+from pinnion.runtime import PinnionError
+from pinnion.runtime.format import checks
+from pinnion.runtime.format.flat_weights import Layout
+from pinnion.runtime.format.manifest import Manifest
 
-from .. import _toolchain
 from ._files import check_program
 from ._routine import Routine
 
 
 def check(folder: Path, manifest: Manifest, routines: Mapping[str, Routine], layout: Layout) -> None:
     try:
-        compiler = _toolchain.compiler()
+        compiler = toolchain.compiler()
     except PinnionError:
         if os.environ.get("CC", "").strip():
             raise
@@ -30,15 +31,15 @@ def check(folder: Path, manifest: Manifest, routines: Mapping[str, Routine], lay
         )
         warnings.warn(message, stacklevel=2)
         return
-    found = {case.function: case for case in _checks.cases(folder, manifest, "cpu")}
+    found = {case.function: case for case in checks.cases(folder, manifest, "cpu")}
     cases = {name: found[manifest.entries[name].stages[0].functions[0]] for name in routines}
     with tempfile.TemporaryDirectory(prefix="pinnion-") as name:
         scratch = Path(name)
         (scratch / "check.c").write_text(check_program(manifest, routines))
         (scratch / "given").write_bytes(b"".join(_given(cases[name], routines[name], layout) for name in routines))
         include = f"-I{(folder / 'inline').absolute()}"
-        _toolchain.run([*compiler, "-std=c99", "-O1", include, "check.c", "-o", "check", "-lm"], scratch)
-        _toolchain.run([scratch / "check"], scratch)
+        toolchain.run([*compiler, "-std=c99", "-O1", include, "check.c", "-o", "check", "-lm"], scratch)
+        toolchain.run([scratch / "check"], scratch)
         with (scratch / "results").open("rb") as results:
             for name, case in cases.items():
                 expected = dict(
@@ -47,7 +48,7 @@ def check(folder: Path, manifest: Manifest, routines: Mapping[str, Routine], lay
                 for output in case.entry.outputs:
                     answer, allowed = expected[f"value/{output}"]
                     result = np.frombuffer(results.read(answer.nbytes), answer.dtype).reshape(answer.shape)
-                    if (error := _checks.largest_error(result, answer)) > allowed:
+                    if (error := checks.largest_error(result, answer)) > allowed:
                         raise PinnionError(
                             f"The inline header disagrees with JAX: '{output}' of '{name}' is off by {error:.3g}, "
                             f"where {allowed:.3g} is allowed. Use the 'native' target, or write that result with "
@@ -55,7 +56,7 @@ def check(folder: Path, manifest: Manifest, routines: Mapping[str, Routine], lay
                         )
 
 
-def _given(case: _checks.Case, routine: Routine, layout: Layout) -> bytes:
+def _given(case: checks.Case, routine: Routine, layout: Layout) -> bytes:
     """A call's weights and inputs. What the function does not read is zero."""
     slots = dict(zip(case.function.inputs, case.inputs, strict=True))
     weights = layout.flatten({name: slots.get(f"state/{name}", np.zeros(0)) for name in layout.offsets})

@@ -9,13 +9,13 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from pinnion.runtime._format import Manifest
-from pinnion.runtime._kernel import Layout, llvm_file
+from pinnion.export._targets.identifiers import comment, prefix
+from pinnion.runtime.format.flat_weights import Layout, llvm_file
+from pinnion.runtime.format.manifest import Manifest
 
-from .._identifiers import comment, prefix
-from . import _c, _fortran, _llvm
+from ._printers import c, fortran, llvm
+from ._printers.source import rows
 from ._routine import Routine
-from ._source import rows
 
 _SUFFIXES = {"predict": "eval", "jacobian": "eval_jacobian"}
 _SUMMARIES = (
@@ -30,20 +30,20 @@ _templates = jinja2.Environment(
     keep_trailing_newline=True,
 )
 _templates.filters["comment"] = comment
-_templates.globals.update(c=_c, fortran=_fortran, rows=rows, summaries=_SUMMARIES)
+_templates.globals.update(c=c, fortran=fortran, rows=rows, summaries=_SUMMARIES)
 
 
 def files(manifest: Manifest, routines: Mapping[str, Routine], layout: Layout, weights: np.ndarray) -> dict[str, str]:
     """The text of each file, by its path in the artifact."""
     stem, named = prefix(manifest.name), _named(manifest, routines)
     shared: dict[str, Any] = {"name": manifest.name, "prefix": stem, "layout": layout, "weights": weights}
-    header = {name: _c.C(routine, stem) for name, routine in named.items()}
-    module = {name: _fortran.Fortran(routine, name) for name, routine in named.items()}
+    header = {name: c.C(routine, stem) for name, routine in named.items()}
+    module = {name: fortran.Fortran(routine, name) for name, routine in named.items()}
     helpers = {helper for source in module.values() for helper in source.helpers}
     return {
         f"inline/{stem}_inline.h": _render("inline.h", sources=header, state=manifest.state, **shared),
         f"inline/{stem}_inline.f90": _render("inline.f90", sources=module, helpers=helpers, **shared),
-        **{llvm_file(entry): _llvm.module(routine) for entry, routine in routines.items()},
+        **{llvm_file(entry): llvm.module(routine) for entry, routine in routines.items()},
     }
 
 

@@ -6,8 +6,8 @@ import functools
 import math
 from dataclasses import dataclass
 
-from pinnion.runtime import _format
-from pinnion.runtime._kernel import Layout
+from pinnion.runtime.format import manifest
+from pinnion.runtime.format.flat_weights import Layout
 
 from . import _stack
 from ._code import Array, Statement, Writer, assignments, nodes, operations
@@ -21,7 +21,7 @@ _SMALL = 400  # operations
 @dataclass(frozen=True)
 class Argument:
     array: Array  # its name is the user's own
-    type: _format.Array  # of one row, in stored form
+    type: manifest.Array  # of one row, in stored form
     written: bool
 
 
@@ -57,11 +57,11 @@ class Routine:
         return [array for array in (self.weights, *given, *self.locals) if array not in read]
 
 
-def translate(text: str, entry: _format.Entry, function: _format.Function, layout: Layout) -> Routine:
+def translate(text: str, entry: manifest.Entry, function: manifest.Function, layout: Layout) -> Routine:
     block = parse(text)
     weights = Array(layout.dtype, layout.size, "weights")
 
-    def argument(name: str, array: _format.Array, written: bool) -> Argument:
+    def argument(name: str, array: manifest.Array, written: bool) -> Argument:
         return Argument(Array(array.stored.dtype, math.prod(array.stored.shape), name), array.stored, written)
 
     inputs = {f"input/{name}": argument(name, array, False) for name, array in entry.inputs.items()}

@@ -2,7 +2,7 @@
 
 IREE gives the kernels as an object file and the host schedule as text (`_kernels`). The schedule becomes C (`_hal`,
 `_memory`, `_schedule`), and the manifest becomes tables (`_tables`) and typed calls (`_interface`). The support code in
-`templates/` runs the tables as `pinnion.runtime` would, and is compiled into each library with the artifact's name.
+`support/` runs the tables as `pinnion.runtime` would, and is compiled into each library with the artifact's name.
 """
 
 from __future__ import annotations
@@ -12,10 +12,11 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from pinnion.runtime import _checkpoint, _checks
-from pinnion.runtime._format import STATE, Manifest, Target
+from pinnion.export._compile import cpus
+from pinnion.export._targets import identifiers
+from pinnion.runtime.format import checkpoint, checks
+from pinnion.runtime.format.manifest import STATE, Manifest, Target
 
-from .. import _cpus, _identifiers
 from . import _kernels, _sources, _tiles
 from ._workshop import Workshop
 
@@ -24,10 +25,10 @@ __all__ = ["build"]
 
 def build(folder: Path, manifest: Manifest, cpu: str | None) -> Target:
     """Add native/ to `folder`, and check it. With no `cpu`, it needs only this one's level of instructions."""
-    target = _cpus.named(cpu) if cpu else _cpus.own_level()
-    name = _identifiers.prefix(manifest.name)
+    target = cpus.named(cpu) if cpu else cpus.own_level()
+    name = identifiers.prefix(manifest.name)
     staged = {f.name for entry in manifest.entries.values() for stage in entry.stages for f in stage.functions}
-    cases = [case for case in _checks.cases(folder, manifest, "cpu") if case.function.name in staged]
+    cases = [case for case in checks.cases(folder, manifest, "cpu") if case.function.name in staged]
     tiles = [case for case in cases if case.entry is manifest.entries.get("predict") and case.function.rows]
     if not target.runs_here:
         slower = ", and predict takes one row at a time, so that its bits cannot depend on the batch" * bool(tiles)
@@ -41,9 +42,9 @@ def build(folder: Path, manifest: Manifest, cpu: str | None) -> Target:
     with tempfile.TemporaryDirectory(dir=folder) as temporary:
         workshop = Workshop(Path(temporary), name)
         kernels = _kernels.compile_for(target.name, folder, manifest, [case.function for case in cases], name)
-        state = _checkpoint.read(folder / STATE, manifest)
+        state = checkpoint.read(folder / STATE, manifest)
 
-        def make(cases: Sequence[_checks.Case]) -> None:
+        def make(cases: Sequence[checks.Case]) -> None:
             _sources.write(workshop.folder, name, manifest, target, kernels, state, cases)
             workshop.make()
 
@@ -63,5 +64,5 @@ def build(folder: Path, manifest: Manifest, cpu: str | None) -> Target:
     return Target(f"native:{target.name}", paths, target.machine, target.features, kernels.flags)
 
 
-def _without(cases: Sequence[_checks.Case], dropped: Sequence[_checks.Case]) -> list[_checks.Case]:
+def _without(cases: Sequence[checks.Case], dropped: Sequence[checks.Case]) -> list[checks.Case]:
     return [case for case in cases if case.function not in [other.function for other in dropped]]

@@ -6,9 +6,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from pinnion.runtime._format import REPORT, Array, Entry, Manifest
-
-from .._identifiers import Scope, comment
+from pinnion.export._targets.identifiers import Scope, comment
+from pinnion.runtime.format.manifest import REPORT, Array, Entry, Manifest
 
 
 class Status(NamedTuple):

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pinnion.runtime._format import Function, Manifest
-
-from .. import _compiler, _stablehlo, _targets
+from pinnion.export._compile import compiler, stablehlo
+from pinnion.export._targets import names
+from pinnion.runtime.format.manifest import Function, Manifest
 
 _FLAGS = (
     "--iree-llvmcpu-link-embedded=false",
@@ -38,23 +38,23 @@ def symbol(prefix: str, function: Function) -> str:
 
 
 def takes_any_alignment(prefix: str, kernels: Iterable[str]) -> bool:
-    """Whether these are all kernels of `export._cpu`, which are named after the module. IREE's own need 64 bytes."""
+    """Whether these are all our own kernels, which are named after the module. IREE's own need 64 bytes."""
     return all(kernel.startswith(f"{prefix}_module_") for kernel in kernels)
 
 
 def compile_for(cpu: str, folder: Path, manifest: Manifest, functions: Sequence[Function], prefix: str) -> Kernels:
-    texts = {symbol(prefix, function): _stablehlo.read(folder, function) for function in functions}
+    texts = {symbol(prefix, function): stablehlo.read(folder, function) for function in functions}
     in_place = {symbol(prefix, function): function for function in manifest.mapped().values()}
-    text = _stablehlo.join(texts, in_place, f"{prefix}_module")
+    text = stablehlo.join(texts, in_place, f"{prefix}_module")
 
     def attempt(flags: Sequence[str]) -> Kernels:
-        schedule, code = _compiler.run_for_object(text, [*flags, *_FLAGS])
+        schedule, code = compiler.run_for_object(text, [*flags, *_FLAGS])
         return Kernels(schedule.decode(), code, (*flags, *_FLAGS))
 
-    *hopeful, safe = _targets.flags(f"cpu:{cpu}", manifest.metadata)
+    *hopeful, safe = names.flags(f"cpu:{cpu}", manifest.metadata)
     for flags in hopeful:
         try:
             return attempt(flags)
-        except _compiler.CompileError:
+        except compiler.CompileError:
             continue
     return attempt(safe)

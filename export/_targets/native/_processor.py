@@ -1,4 +1,4 @@
-"""How a library asks the processor for the features that its kernels need. See `templates/cpu.c`."""
+"""How a library asks the processor for the features that its kernels need. See `support/cpu.c`."""
 
 from __future__ import annotations
 

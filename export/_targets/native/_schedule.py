@@ -2,7 +2,7 @@
 
 IREE records commands and submits them to a queue, ordered by fences. Run one after another as they are recorded, they
 give the same result, so all that is left is calls of kernels, copies, integer arithmetic and branches. Every number is
-held as its bits in a uint64_t, and every buffer as a pointer. `templates/schedule.h` has the helpers that this uses.
+held as its bits in a uint64_t, and every buffer as a pointer. `support/schedule.h` has the helpers that this uses.
 """
 
 from __future__ import annotations

@@ -10,15 +10,16 @@ from pathlib import Path
 import jinja2
 import numpy as np
 
-from pinnion.runtime._checks import Case
-from pinnion.runtime._format import Manifest
+from pinnion.export._compile.cpus import Cpu
+from pinnion.export._targets.identifiers import c_string, comment
+from pinnion.runtime.format.checks import Case
+from pinnion.runtime.format.manifest import Manifest
 
-from .._cpus import Cpu
-from .._identifiers import c_string, comment
 from . import _hal, _interface, _kernels, _processor, _schedule, _tables
 from ._blob import Blob
 
 _TEMPLATES = Path(__file__).with_name("templates")
+_SUPPORT = Path(__file__).with_name("support")
 _FORTRAN_LINE = 132
 
 _ENVIRONMENT = jinja2.Environment(
@@ -72,7 +73,7 @@ def write(
     }
 
     (folder / "internal").mkdir(exist_ok=True)  # apart, since the artifact's header may have any name
-    for support in _TEMPLATES.glob("*.[ch]"):
+    for support in _SUPPORT.iterdir():
         shutil.copyfile(support, folder / "internal" / support.name)
     (folder / "blob.bin").write_bytes(blob.data)
     if kernels.code:

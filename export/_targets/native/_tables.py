@@ -1,4 +1,4 @@
-"""The tables from which the support code runs a program. `templates/tables.h` has their types in C."""
+"""The tables from which the support code runs a program. `support/tables.h` has their types in C."""
 
 from __future__ import annotations
 
@@ -11,9 +11,20 @@ from typing import NamedTuple
 import numpy as np
 
 from pinnion.runtime import PinnionError
-from pinnion.runtime._checkpoint import _TRAINING_ONLY
-from pinnion.runtime._checks import Case
-from pinnion.runtime._format import FORMAT, REPORT, STEP, WORK, Array, Entry, Function, Manifest, Stage, to_stored
+from pinnion.runtime.format.checkpoint import _TRAINING_ONLY
+from pinnion.runtime.format.checks import Case
+from pinnion.runtime.format.manifest import (
+    FORMAT,
+    REPORT,
+    STEP,
+    WORK,
+    Array,
+    Entry,
+    Function,
+    Manifest,
+    Stage,
+    to_stored,
+)
 
 from ._blob import Blob
 from ._interface import Call

@@ -11,9 +11,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from pinnion.runtime import _checkpoint
-from pinnion.runtime._checks import Case
-from pinnion.runtime._format import Entry, Function, Manifest
+from pinnion.runtime.format import checkpoint
+from pinnion.runtime.format.checks import Case
+from pinnion.runtime.format.manifest import Entry, Function, Manifest
 
 from ._workshop import Workshop
 
@@ -32,7 +32,7 @@ def that_agree(
         for name, array in state.items()
         if name.startswith("params/") and array.dtype.kind in "fc"
     }
-    _checkpoint.write(workshop.folder / _STATE, manifest, {**state, **shaken})
+    checkpoint.write(workshop.folder / _STATE, manifest, {**state, **shaken})
 
     entry, largest = cases[-1].entry, cases[-1].function
     rows = max(_ROWS, largest.rows)

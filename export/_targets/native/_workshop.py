@@ -6,9 +6,8 @@ import signal
 import subprocess
 from pathlib import Path
 
+from pinnion.export._targets import toolchain
 from pinnion.runtime import PinnionError
-
-from .. import _toolchain
 
 # For the architecture's baseline, whatever the kernels need, so that `open` can report a CPU that lacks it.
 _FLAGS = ("-std=gnu11", "-fPIC", "-fno-fast-math", "-fno-lto", "-c")
@@ -19,7 +18,7 @@ class Workshop:
 
     def __init__(self, folder: Path, name: str) -> None:
         self.folder, self._name = folder.absolute(), name
-        self._compiler, self._archiver = _toolchain.compiler(), _toolchain.archiver()
+        self._compiler, self._archiver = toolchain.compiler(), toolchain.archiver()
 
     def make(self) -> None:
         """Both libraries, and the program that checks them."""
@@ -28,7 +27,7 @@ class Workshop:
         self._compile(*_FLAGS, "-O1", "schedule.c")
         self._compile(*_FLAGS, "-O2", "-ftree-vectorize", "library.c")
         self._compile("-shared", f"-Wl,-soname,{shared},-z,noexecstack", *objects, "-lm", "-o", shared)
-        _toolchain.run([*self._archiver, "rcsD", static, *objects], self.folder)
+        toolchain.run([*self._archiver, "rcsD", static, *objects], self.folder)
         self._compile("checker.c", f"lib{self._name}.a", "-lm", "-o", "checker")
 
     def check(self, *arguments: object, given: bytes = b"") -> bytes:
@@ -51,4 +50,4 @@ class Workshop:
         return done.stdout
 
     def _compile(self, *arguments: str) -> None:
-        _toolchain.run([*self._compiler, *arguments], self.folder)
+        toolchain.run([*self._compiler, *arguments], self.folder)

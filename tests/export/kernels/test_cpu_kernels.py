@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pinnion.export import _compiler, _cpus, _legalise, _tuning
+from pinnion.export import _legalise
+from pinnion.export._compile import compiler, cpus, tuning
 
 RANDOM = np.random.default_rng(0)
 
 
 def flags(cpu="host"):
-    return [*_cpus.named(cpu).flags, *_tuning.cpu_flags(_tuning.Settings())[0]]
+    return [*cpus.named(cpu).flags, *tuning.cpu_flags(tuning.Settings())[0]]
 
 
 def lowered(cases):
@@ -28,7 +29,7 @@ def lowered(cases):
 def run(cases, cpu="host"):
     text, arguments = lowered(cases)
     config = iree.Config("local-sync")
-    module = iree.load_vm_module(iree.VmModule.copy_buffer(config.vm_instance, _compiler.run(text, flags(cpu))), config)
+    module = iree.load_vm_module(iree.VmModule.copy_buffer(config.vm_instance, compiler.run(text, flags(cpu))), config)
     given = [iree.asdevicearray(config.device, argument) for argument in arguments]
     results = module.main(*given)
     for before, after in zip(arguments, given, strict=True):
@@ -100,7 +101,7 @@ def test_loops_copies_and_reductions():
 
 def test_a_function_with_loops_becomes_one_dispatch():
     text, _ = lowered({name: SCHEDULES[name] for name in ("while", "cond", "long sums")})
-    host = _compiler.run(text, [*flags(), "--compile-to=hal"]).decode()
+    host = compiler.run(text, [*flags(), "--compile-to=hal"]).decode()
     assert len(re.findall(r"hal\.command_buffer\.dispatch", host)) == 1
 
 
@@ -120,7 +121,7 @@ def test_baseline_cpu():
 @pytest.mark.slow
 @pytest.mark.parametrize("cpu", ["skylake-avx512", "neoverse-v2"])
 def test_other_cpus_compile(cpu):
-    assert b"\x7fELF" in _compiler.run(lowered(PRODUCTS)[0], flags(cpu))
+    assert b"\x7fELF" in compiler.run(lowered(PRODUCTS)[0], flags(cpu))
 
 
 @pytest.mark.slow

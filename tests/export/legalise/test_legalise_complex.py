@@ -7,9 +7,9 @@ import optax
 import pytest
 import scipy.special
 from jax import lax
-from legalise_compare import as_complex, assert_as_jax, assert_close, call, normal
 
 from pinnion import export, runtime
+from support.legalise_compare import as_complex, assert_as_jax, assert_close, call, normal
 
 FUNCTIONS = ["abs", "angle", "exp", "log", "sqrt", "tanh"]
 MORE = ["cos", "cosh", "exp2", "expm1", "log1p", "reciprocal", "sign", "sin", "sinh", "square", "tan"]

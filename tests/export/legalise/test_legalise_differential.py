@@ -5,9 +5,9 @@ import os
 import jax
 import numpy as np
 import pytest
-from legalise_programs import program
 
 from pinnion import export, runtime
+from support.legalise_programs import program
 
 SEEDS = range(*map(int, os.environ.get("PINNION_SEEDS", "0:40").split(":")))
 FOUND = [77]  # the gradient of a strided column: see `_indexing._pad`

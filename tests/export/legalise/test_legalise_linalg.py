@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import scipy.linalg
 from jax import lax
-from legalise_compare import as_complex, assert_as_jax, assert_close, call, normal
+
+from support.legalise_compare import as_complex, assert_as_jax, assert_close, call, normal
 
 slow = pytest.mark.slow
 

@@ -4,7 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from legalise_compare import assert_as_jax, call
+
+from support.legalise_compare import assert_as_jax, call
 
 # name: (JAX's, the reference, the most that it may be off in units of the last place). docs/targets.md has this table.
 UNARY = {

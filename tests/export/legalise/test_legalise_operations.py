@@ -6,9 +6,9 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
-from legalise_compare import assert_as_jax, call, normal
 
 from pinnion.export import _legalise
+from support.legalise_compare import assert_as_jax, call, normal
 
 WILD = np.int32([0, -1, 9, -100, 10**9, 2, -(2**31), 2])
 

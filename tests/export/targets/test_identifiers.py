@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pinnion.export import _toolchain
-from pinnion.export._identifiers import Scope, c_string, comment, prefix
+from pinnion.export._targets import toolchain
+from pinnion.export._targets.identifiers import Scope, c_string, comment, prefix
 from pinnion.runtime import PinnionError
 
 AWKWARD = ["", "int", "X", "x", "2m", "a__b", "_", "θ", "温度", 'a"\\b', "*/ x /*", "a\nb", "??/", "%s", "é1", "a" * 99]
@@ -37,14 +37,14 @@ def test_strings_and_comments_stay_text(tmp_path, require):
     require("cc")
     lines = "".join(f"/* {comment(name)} */ // {comment(name)}\nputs({c_string(name)});\n" for name in AWKWARD)
     (tmp_path / "main.c").write_text(f"#include <stdio.h>\nint main(void) {{\n{lines}}}\n")
-    _toolchain.run([*_toolchain.compiler(), "-std=c99", "-Wall", "-Werror", "main.c"], tmp_path)
+    toolchain.run([*toolchain.compiler(), "-std=c99", "-Wall", "-Werror", "main.c"], tmp_path)
     assert subprocess.check_output([tmp_path / "a.out"]).decode() == "".join(f"{name}\n" for name in AWKWARD)
 
 
 def test_cc_may_have_options(monkeypatch, require):
     require("cc")
     monkeypatch.setenv("CC", "cc -DNAME='a b'")
-    assert _toolchain.compiler()[1:] == ["-DNAME=a b"]
+    assert toolchain.compiler()[1:] == ["-DNAME=a b"]
 
 
 @pytest.mark.parametrize(("setting", "cause"), [("", "none was found"), ("no-such-cc -O", "CC=no-such-cc -O names no")])
@@ -52,10 +52,10 @@ def test_a_missing_compiler_says_what_to_install(monkeypatch, tmp_path, setting,
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("CC", setting)
     with pytest.raises(PinnionError, match=f"{cause}.*apt install gcc"):
-        _toolchain.compiler()
+        toolchain.compiler()
 
 
 def test_a_failed_compile_shows_the_compilers_words(tmp_path, require):
     require("cc")
     with pytest.raises(PinnionError, match=r"(?s)failed with status 1.*absent\.c"):
-        _toolchain.run([*_toolchain.compiler(), "absent.c"], tmp_path)
+        toolchain.run([*toolchain.compiler(), "absent.c"], tmp_path)

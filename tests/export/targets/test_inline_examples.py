@@ -2,15 +2,15 @@
 
 import re
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
-from inline_hosts import run
 
 from pinnion import runtime
+from support import ROOT
+from support.inline_hosts import run
 
-FOLDER = Path(__file__).parent.parent / "examples" / "own_kernel"
+FOLDER = ROOT / "examples" / "own_kernel"
 
 
 @pytest.fixture(scope="module")

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from inline_hosts import TOOLS, call, inline_only, run
 from jax import lax
 
 from pinnion import export
+from support.inline_hosts import TOOLS, call, inline_only, run
 
 
 def _round_away(x):

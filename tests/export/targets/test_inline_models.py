@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen, nnx
-from inline_hosts import TOOLS, call, inline_only
 
 from pinnion import export
+from support.inline_hosts import TOOLS, call, inline_only
 
 FAST = ["-O3", "-march=native"]
 

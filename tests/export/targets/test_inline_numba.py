@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from inline_hosts import run
 
 from pinnion import export, runtime
 from pinnion.runtime import PinnionError
+from support.inline_hosts import run
 
 numba = pytest.importorskip("numba")
 

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from inline_hosts import TOOLS, call, inline_only
 from jax import lax
 
 from pinnion import export
+from support.inline_hosts import TOOLS, call, inline_only
 
 _random = np.random.default_rng(0)
 TABLE, WIDE, TALL, CUBE, FILTER = (

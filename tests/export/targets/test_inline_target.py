@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from inline_hosts import STRICT, call, inline_only, run
 
 from pinnion import export
-from pinnion.export._inline import _maths
+from pinnion.export._targets.inline import _maths
 from pinnion.runtime import PinnionError
+from support.inline_hosts import STRICT, call, inline_only, run
 
 WEIGHTS = np.random.default_rng(0).normal(size=(3, 40)).astype("float32")
 

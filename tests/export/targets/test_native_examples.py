@@ -4,16 +4,15 @@ import os
 import re
 import shutil
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
-from native_host import Host, linked, run
 
 from pinnion import export, runtime
+from support import ROOT
+from support.native_host import Host, linked, run
 
-ROOT = Path(__file__).parent.parent
 MPI = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",

@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -17,11 +16,12 @@ import safetensors.numpy
 from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from native_host import SOURCES, Failure, Host, batch, closure, learner, linked, loss, network, run
 
 from pinnion import runtime
-from pinnion.export import _cpus
-from pinnion.runtime import _checkpoint
+from pinnion.export._compile import cpus
+from pinnion.runtime.format.checkpoint import _checksum, steps_taken
+from support import ROOT
+from support.native_host import SOURCES, Failure, Host, batch, closure, learner, linked, loss, network, run
 
 ADAM = optax.adam(0.01)
 WARNINGS = ("-Wall", "-Wextra", "-pedantic", "-Werror")
@@ -31,7 +31,7 @@ KERNEL, BIAS = "params/layers/0/kernel", "params/layers/0/bias"
 @pytest.fixture(scope="module")
 def artifacts(build, require):
     require("cc")
-    level = _cpus.own_level().name.replace("-v4", "-v3")  # valgrind has no AVX-512
+    level = cpus.own_level().name.replace("-v4", "-v3")  # valgrind has no AVX-512
     return [build(make(), make.__name__, ["cpu:host", f"native:{level}"]) for make in (closure, learner)]
 
 
@@ -241,7 +241,7 @@ def test_checkpoints_pass_between_python_and_c(trainee, net, tmp_path):
 
 
 def checkpoint(arrays, **metadata):
-    return safetensors.numpy.save(arrays, {"format": "1", "crc32": _checkpoint._checksum(arrays)} | metadata)
+    return safetensors.numpy.save(arrays, {"format": "1", "crc32": _checksum(arrays)} | metadata)
 
 
 @pytest.mark.parametrize(
@@ -317,7 +317,7 @@ def c_host(artifacts, folder, *compiler):
 def test_a_million_calls_and_100_000_steps_from_c_take_no_memory(artifacts, tmp_path):
     c_host(artifacts, tmp_path, "cc", "-std=c99")
     assert run("./a.out", "1000000", "100000", folder=tmp_path).split() == ["0", "0"]
-    assert _checkpoint.steps_taken(tmp_path / "trained.safetensors") == 100_100
+    assert steps_taken(tmp_path / "trained.safetensors") == 100_100
 
 
 def test_from_cpp_under_address_sanitizer(artifacts, tmp_path, require):
@@ -379,7 +379,7 @@ def test_a_library_needs_only_libc_and_has_only_its_own_names(artifacts, require
 
 
 def documented(language):
-    page = (Path(__file__).parent.parent / "docs" / "embedding.md").read_text()
+    page = (ROOT / "docs" / "embedding.md").read_text()
     return re.findall(rf"```{language}\n(.*?)```", page, re.S)
 
 

@@ -9,13 +9,14 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from native_host import Failure, Host, batch, linked, run
 
 from pinnion import export, runtime, train
-from pinnion.export import _tuning
-from pinnion.export._native import _hal, _memory, _processor, _schedule
-from pinnion.export._native._blob import Blob
-from pinnion.runtime import PinnionError, _cpu
+from pinnion.export._compile import tuning
+from pinnion.export._targets.native import _hal, _memory, _processor, _schedule
+from pinnion.export._targets.native._blob import Blob
+from pinnion.runtime import PinnionError
+from pinnion.runtime.support import processor
+from support.native_host import Failure, Host, batch, linked, run
 
 pytestmark = pytest.mark.usefixtures("compiler")
 
@@ -26,10 +27,8 @@ def compiler(require):
 
 
 def test_loops_and_branches_match_jax(build, monkeypatch):
-    plain = _tuning.cpu_flags(_tuning.Settings())[
-        -1:
-    ]  # IREE's own kernels, which leave all control flow to the schedule
-    monkeypatch.setattr(_tuning, "cpu_flags", lambda settings: plain)
+    plain = tuning.cpu_flags(tuning.Settings())[-1:]  # IREE's own kernels, which leave all control flow to the schedule
+    monkeypatch.setattr(tuning, "cpu_flags", lambda settings: plain)
     table = np.linspace(-1, 1, 400, dtype="float32").reshape(20, 20)
 
     def model(x, turns):
@@ -166,7 +165,9 @@ def test_tile_sizes_that_change_the_bits_are_dropped(build, model):
         np.testing.assert_array_equal(net.evaluate("predict", x)["y"], 3 * x)
 
 
-@pytest.mark.skipif(_cpu.machine() != "x86_64" or "xop" in _cpu.features(), reason="needs an x86 CPU without XOP")
+@pytest.mark.skipif(
+    processor.machine() != "x86_64" or "xop" in processor.features(), reason="needs an x86 CPU without XOP"
+)
 def test_a_cpu_that_lacks_features_gets_a_status(build):
     with pytest.warns(UserWarning, match="cannot run bdver2 code, so the native library is not checked"):
         artifact = build(export.inference(lambda x: 2 * x, {"x": export.rows()}), targets=["native:bdver2"])
@@ -180,7 +181,7 @@ def test_a_cpu_that_lacks_features_gets_a_status(build):
 
 def test_each_feature_that_a_target_may_need_is_asked_for():
     asked = [feature for bits in (*_processor._CPUID.values(), *_processor._HWCAPS) for feature in bits]
-    assert sorted(asked) == sorted(_cpu.FEATURES)
+    assert sorted(asked) == sorted(processor.FEATURES)
 
 
 def test_rebuilding_takes_the_trained_state_and_keeps_the_identity(build, tmp_path):

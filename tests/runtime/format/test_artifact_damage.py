@@ -11,11 +11,13 @@ import shutil
 import numpy as np
 import pytest
 import safetensors.numpy
-import small_programs
-from commands import refusal
 
 from pinnion import runtime
-from pinnion.runtime import PinnionError, _checkpoint, _module
+from pinnion.runtime import PinnionError
+from pinnion.runtime._devices import module
+from pinnion.runtime.format import checkpoint
+from support import small_programs
+from support.commands import refusal
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +32,7 @@ def artifact(original, tmp_path):
 
 @pytest.fixture
 def no_code_runs(monkeypatch):
-    monkeypatch.setattr(_module.Module, "__init__", lambda *_: pytest.fail("the artifact's code was loaded"))
+    monkeypatch.setattr(module.Module, "__init__", lambda *_: pytest.fail("the artifact's code was loaded"))
 
 
 def edit_manifest(folder, change):
@@ -173,9 +175,9 @@ def test_a_checkpoint_of_a_wider_network_or_another_equation_is_refused(artifact
     edit_manifest(artifact, lambda fields: fields.update(identity="heat"))
     net, path = runtime.load(artifact), tmp_path / "run.safetensors"
     name = next(name for name in net.state if name.startswith("params/"))
-    _checkpoint.write(path, dataclasses.replace(net.manifest, identity="wave"), net.state)
+    checkpoint.write(path, dataclasses.replace(net.manifest, identity="wave"), net.state)
     with pytest.raises(PinnionError, match="trained on a different problem"):
         net.restore(path)
-    _checkpoint.write(path, net.manifest, {**net.state, name: np.zeros(99, np.float32)})
+    checkpoint.write(path, net.manifest, {**net.state, name: np.zeros(99, np.float32)})
     with pytest.raises(PinnionError, match=re.escape(f"its '{name}' is float32[99]")):
         net.restore(path)

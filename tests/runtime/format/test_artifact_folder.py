@@ -12,12 +12,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import small_programs
-from commands import PINNION, assert_same_bits, finished, pinnion, refusal, run, started, steps_of
 
 from pinnion import export, runtime
-from pinnion.export import _folder
+from pinnion.export._build import folder as _folder
 from pinnion.runtime import PinnionError
+from support import small_programs
+from support.commands import PINNION, assert_same_bits, finished, pinnion, refusal, run, started, steps_of
 
 HOST = ["cpu:host"]
 NET = Path("out/net")

@@ -5,16 +5,16 @@ has a checkpoint after five steps. `miscompiled` holds a module in which IREE gi
 """
 
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 import sympy as sp
-from commands import pinnion, refusal
 
 from pinnion import runtime, train
+from support import ROOT
+from support.commands import pinnion, refusal
 
-FORMAT_1 = Path(__file__).parent / "format_1"
+FORMAT_1 = ROOT / "tests/fixtures/format_1"
 X, Y = [[0.5, -1.0], [2.0, 0.25], [-1.5, 1.0]], [[2.5], [1.5], [-3.5]]
 
 

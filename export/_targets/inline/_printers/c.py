@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from .._identifiers import Scope
-from ._code import COMPARISONS, LIBRARY, Array, Expr
-from ._routine import Routine
-from ._source import ATOM, LOOSE, Source, Text, bracket, infix, rows
+from pinnion.export._targets.identifiers import Scope
+from pinnion.export._targets.inline._code import COMPARISONS, LIBRARY, Array, Expr
+from pinnion.export._targets.inline._routine import Routine
+
+from .source import ATOM, LOOSE, Source, Text, bracket, infix, rows
 
 _SCALARS = {"bool": "int", "index": "int", "int32": "uint32_t", "int64": "uint64_t"}
 _SYMBOLS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "and": "&", "or": "|", "xor": "^"}

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from .._identifiers import Scope
-from ._code import COMPARISONS, Array, Expr
-from ._routine import Routine
-from ._source import ATOM, LOOSE, Source, Text, bracket, infix, rows
+from pinnion.export._targets.identifiers import Scope
+from pinnion.export._targets.inline._code import COMPARISONS, Array, Expr
+from pinnion.export._targets.inline._routine import Routine
+
+from .source import ATOM, LOOSE, Source, Text, bracket, infix, rows
 
 _SYMBOLS = {"lt": "<", "le": "<=", "eq": "==", "ne": "/=", "xor": ".neqv."}
 _CALLS = {"and": "iand", "or": "ior", "xor": "ieor", "not": "not", "shl": "shiftl", "shr": "shiftr", "sar": "shifta"}

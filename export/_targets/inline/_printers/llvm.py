@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ._code import COMPARISONS, LIBRARY, Array, Assign, Expr, Statement, nodes
-from ._routine import Routine
+from pinnion.export._targets.inline._code import COMPARISONS, LIBRARY, Array, Assign, Expr, Statement, nodes
+from pinnion.export._targets.inline._routine import Routine
 
 _TYPES = {"bool": "i1", "index": "i64", "float32": "float", "float64": "double"}
 _INTEGER = {"div": "sdiv", "rem": "srem", "shr": "lshr", "sar": "ashr"}

@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
-from .._identifiers import Scope
-from ._code import Array, Assign, Expr, Statement, nodes
-from ._routine import Routine
+from pinnion.export._targets.identifiers import Scope
+from pinnion.export._targets.inline._code import Array, Assign, Expr, Statement, nodes
+from pinnion.export._targets.inline._routine import Routine
 
 _LONGEST_EXPRESSION = 1200  # characters; a longer one is given a name
 

@@ -1,4 +1,4 @@
-/* Checkpoints, the same as those of pinnion.runtime._checkpoint. `states` is in the order of its names. */
+/* Checkpoints, the same as those of pinnion.runtime.format.checkpoint. `states` is in the order of its names. */
 
 enum { LENGTH_BYTES = 8, CRC_DIGITS = 8, LONGEST_HEADER = 100000000 };
 

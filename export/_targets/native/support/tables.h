@@ -1,4 +1,4 @@
-/* The types of the tables that describe a program, and of a handle. They mirror pinnion.runtime._format. */
+/* The types of the tables that describe a program, and of a handle. They mirror pinnion.runtime.format.manifest. */
 #include <stdatomic.h>
 #include <stdbool.h>
 

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from iree.compiler import ir
 
-from ._expressions import BYTES, Affine, Argument, Buffer, Kernel, Load, Nest, Store, row_major
+from pinnion.export._kernels.expressions import BYTES, Affine, Argument, Buffer, Kernel, Load, Nest, Store, row_major
+from pinnion.export._kernels.memory import Block, Place, Step, Storage
+from pinnion.export._kernels.reader import attributes, operations
+from pinnion.export._kernels.writer import Position
+
 from ._loops import Loops, Machine
-from ._memory import Block, Place, Step, Storage
-from ._reader import attributes, operations
-from ._writer import Position
 
 _VIEWS = ("flow.tensor.reshape", "flow.tensor.clone", "util.optimization_barrier")
 _TENSOR_OPS = tuple(f"flow.tensor.{name}" for name in ("slice", "update", "load", "store", "splat", "empty"))

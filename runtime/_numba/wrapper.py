@@ -20,8 +20,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ._errors import PinnionError
-from ._format import Array, Entry
+from pinnion.runtime.format.manifest import Array, Entry
+from pinnion.runtime.support.errors import PinnionError
 
 _LONGEST_TUPLE = 1000  # Numba's limit
 

@@ -1,0 +1,1 @@
+"""What `pinnion train` needs around its steps: batches, ranks and saves."""

@@ -1,0 +1,1 @@
+"""The pipeline from a program to an artifact's folder."""

@@ -1,0 +1,1 @@
+"""From StableHLO to machine code, through IREE's compiler."""

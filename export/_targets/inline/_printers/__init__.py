@@ -1,0 +1,1 @@
+"""A routine in each language."""

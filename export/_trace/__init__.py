@@ -1,0 +1,1 @@
+"""From a program to jaxprs, a manifest and JAX's own answers."""

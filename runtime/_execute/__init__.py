@@ -1,0 +1,1 @@
+"""Running entry points on a device: stages, tiles, threads and training steps."""

@@ -1,0 +1,1 @@
+"""The `inline` target inside a Numba loop."""

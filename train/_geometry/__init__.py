@@ -1,0 +1,1 @@
+"""Where residuals are evaluated."""

@@ -1,0 +1,1 @@
+"""The trial solution, and its derivatives."""

@@ -1,0 +1,1 @@
+"""From a problem to a program, and from that to a solution."""
