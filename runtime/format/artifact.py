@@ -16,7 +16,7 @@ from typing import Any
 from pinnion.runtime.support.errors import PinnionError
 from pinnion.runtime.support.files import leftovers
 
-from .manifest import CHECKS, DTYPES, FORMAT, MANIFEST, Manifest
+from .manifest import CHECKS, DTYPES, FAMILIES, FORMAT, MANIFEST, Manifest
 
 _LARGEST_ARRAY = 1 << 38  # bytes; more than any device holds
 _LARGEST_FILE = 1 << 35
@@ -100,7 +100,7 @@ def _digest(fields: dict[str, Any]) -> str:
 
 
 def _check_sense(manifest: Manifest) -> None:
-    functions = [*manifest.functions("cpu"), *manifest.functions("gpu")]
+    functions = [pair for family in FAMILIES for pair in manifest.functions(family)]
     files = {CHECKS, *(function.file for _, function in functions)}
     files.update(file for target in manifest.targets for file in target.files)
     for file in files | manifest.checksums.keys():

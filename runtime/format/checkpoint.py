@@ -18,8 +18,9 @@ import safetensors.numpy
 from pinnion.runtime.support.errors import PinnionError
 from pinnion.runtime.support.files import write_atomically
 
-from .manifest import FORMAT, STEP, Array, Manifest, from_stored, to_stored
+from .manifest import STEP, Array, Manifest, from_stored, to_stored
 
+FORMAT = 1  # of checkpoints, which is apart from that of artifacts
 _TRAINING_ONLY = ("optimizer/", "training/", "random/")  # state that an inference program does without
 
 

@@ -19,7 +19,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-FORMAT = 1
+FORMAT = 2
 
 MANIFEST = "manifest.json"
 STATE = "state.safetensors"
@@ -35,7 +35,14 @@ DTYPES = (
     *("float16", "float32", "float64", "complex64", "complex128"),
 )
 
-Family = Literal["cpu", "gpu"]
+Family = Literal["cpu", "gpu", "block"]
+"""What runs one call of a function: a CPU thread, a whole GPU, or one block of a GPU's threads.
+
+Many "block" calls run side by side in one launch, as many CPU threads would: each takes a tile of a "map" stage, or is
+a worker of a "split" stage.
+"""
+
+FAMILIES: tuple[Family, ...] = ("cpu", "gpu", "block")
 
 Kind = Literal["once", "map", "sum", "split"]
 """How the host runs a stage.
@@ -102,6 +109,7 @@ class Function:
     families: tuple[Family, ...]  # the kinds of device that it is compiled for
     rows: int = 0  # the leading axis of its `rows` values
     tile: int = 0  # how many of those rows it works on at a time
+    workers: int = 0  # for a "block" function of a "split" stage: how many workers it can keep busy
 
     @property
     def file(self) -> str:
@@ -163,7 +171,7 @@ class Target:
     """What one target gave."""
 
     name: str  # in full: "cpu:znver3", "cuda:sm_80", "hip:gfx90a", "vulkan", "native:x86-64-v3", "inline"
-    files: tuple[str, ...]  # for a target that the runtime loads, the IREE module alone
+    files: tuple[str, ...]  # for a target that the runtime loads, first the IREE module; see also `launches`
     machine: str = ""  # for CPU code, the architecture: "x86_64", "aarch64"
     features: tuple[str, ...] = ()  # for CPU code, the features that it needs, by LLVM's names
     flags: tuple[str, ...] = ()  # the compiler flags that were chosen for it

@@ -11,10 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from pinnion.runtime import PinnionError
-from pinnion.runtime.format.checkpoint import _TRAINING_ONLY
+from pinnion.runtime.format.checkpoint import _TRAINING_ONLY, FORMAT
 from pinnion.runtime.format.checks import Case
 from pinnion.runtime.format.manifest import (
-    FORMAT,
     REPORT,
     STEP,
     WORK,

@@ -112,7 +112,7 @@ def rename_module(name):
         (lambda fields: fields["checks"].clear(), "no check vectors"),
         (lambda fields: fields.update(state=[]), "wrong type"),
         (lambda fields: fields.pop("entries"), "missing or unknown fields"),
-        (lambda fields: fields.update(format=2, novelty={}), "format 2, newer than this pinnion's 1. Upgrade"),
+        (lambda fields: fields.update(format=3, novelty={}), "format 3, newer than this pinnion's 2. Upgrade"),
     ],
 )
 def test_a_senseless_manifest_is_refused(artifact, no_code_runs, change, expected):
