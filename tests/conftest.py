@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import platform
 import shutil
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 from support import ROOT
+from support import stand_in as drivers
 
 os.environ.setdefault("PINNION_QUIET", "1")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -16,6 +18,7 @@ os.environ.setdefault("MPLBACKEND", "agg")
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="the device to test on: cpu, cuda, hip or vulkan")
+    parser.addoption("--stand-in", action="store_true", help="run cuda and hip on the stand-in drivers, with no GPU")
 
 
 def missing(what):
@@ -27,7 +30,46 @@ def missing(what):
 
 @pytest.fixture(scope="session")
 def device(request):
-    return request.config.getoption("--device")
+    from pinnion import runtime
+
+    name = request.config.getoption("--device")
+    if name.startswith(("cuda", "hip")) and not any(found.startswith(name) for found in runtime.devices()):
+        pytest.exit(f"There is no {name} device. Add --stand-in to test on the stand-in drivers.", returncode=4)
+    return name
+
+
+@pytest.fixture(scope="session")
+def stand_in(request, require):
+    """`support.stand_in`, activated. Only the tests that ask for it see its devices, as do their child processes."""
+    if request.config.getoption("--device").startswith(("cuda", "hip")) and not request.config.getoption("--stand-in"):
+        pytest.skip("a process cannot have both a real driver and its stand-in")
+    if platform.machine() != "x86_64":
+        missing("an x86-64 CPU")
+    require("g++")
+    try:
+        drivers.activate()
+    except OSError as error:
+        missing(f"a process with no GPU driver ({error})")
+    return drivers
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _stand_in_for_all(request):
+    if request.config.getoption("--stand-in"):
+        request.getfixturevalue("stand_in")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A library cannot be unloaded, so a test that does not ask for the stand-ins finds them with no devices."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not (item.config.getoption("--stand-in") or "stand_in" in item.fixturenames):
+            if "STAND_IN_LOG" not in os.environ:  # which it is under `python tests/support/stand_in`
+                patch.setenv("STAND_IN_DEVICES", "0")
+        elif shutil.which("g++") and platform.machine() == "x86_64":
+            for name, value in drivers.environment().items():
+                patch.setenv(name, value)
+        return (yield)
 
 
 @pytest.fixture(scope="session")
