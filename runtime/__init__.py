@@ -1,6 +1,6 @@
 """Load artifacts, and evaluate and train them. Needs only NumPy, iree-base-runtime and safetensors."""
 
-from ._devices.device import devices
+from ._devices.choosing import devices
 from ._devices.device_array import DeviceArray
 from ._model import Model, load
 from .data.tables import read_table

@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from ._devices.choosing import open_module
 from ._devices.device_array import DeviceArray, download, upload
-from ._devices.module import Module, open_module
+from ._devices.interface import Module
 from ._execute import arguments
 from ._execute.arguments import Given
-from ._execute.session import Session
+from ._execute.session import CALL_SECONDS, MOST_STEPS_A_CALL, Session
 from ._execute.stages import Batch, Stages
 from ._execute.tiles import Tiles
 from ._execute.verify import verify, verify_once
@@ -27,9 +28,6 @@ from .format.history import unpack
 from .format.manifest import DTYPES, HISTORY, STATE, STEP, Array, Entry, Manifest
 from .support.errors import PinnionError
 from .support.ranks import Ranks
-
-_CALL_SECONDS = 0.2  # `fit` keeps its compiled calls about this short, so that signals are heard
-_MOST_STEPS_A_CALL = 1024
 
 
 def load(path: str | os.PathLike[str], *, device: str = "cpu", threads: int = 1) -> Model:
@@ -44,9 +42,9 @@ def load(path: str | os.PathLike[str], *, device: str = "cpu", threads: int = 1)
     check_files(folder, manifest)
     state = checkpoint.read(folder / STATE, manifest)
     module = open_module(folder, manifest, device)
-    if module.device.family == "gpu":
+    if not module.device.is_cpu:
         verify_once(folder, manifest, module)
-    return Model(folder, manifest, module, int(threads) if module.device.family == "cpu" else 1, state)
+    return Model(folder, manifest, module, int(threads) if module.device.is_cpu else 1, state)
 
 
 class Model:
@@ -178,13 +176,15 @@ class Model:
         _require_count("steps", steps, 0)
         _require_count("every", every, 1)
         batch, ranks = self._begin(entry, (), {}, comm)
-        session, last, most, losses = self._session, self.steps + steps, 1, {}
+        session, last, losses = self._session, self.steps + steps, {}
+        most = MOST_STEPS_A_CALL if self._device.queues else 1  # steps that are queued one by one keep their own time
         while session.steps < last:
             pause = min(last, (session.steps // every + 1) * every)
             started, before = time.perf_counter(), session.steps
             losses = session.train(entry, batch, ranks, min(most, pause - before))
-            rate = (session.steps - before) / (time.perf_counter() - started)
-            most = max(1, min(int(rate * _CALL_SECONDS), _MOST_STEPS_A_CALL))
+            if not self._device.queues:
+                rate = (session.steps - before) / (time.perf_counter() - started)
+                most = max(1, min(int(rate * CALL_SECONDS), MOST_STEPS_A_CALL))
             if session.steps == pause:
 
                 def stop(losses: dict[str, float] = losses) -> bool:
@@ -287,7 +287,7 @@ class Model:
             if name in self._tiles and rows is not None:
                 for key, given in inputs.items():
                     if isinstance(given, DeviceArray):
-                        if out is not None and device.family == "cpu":
+                        if out is not None and device.is_cpu:
                             inputs[key] = np.asarray(given)
                     elif any(np.may_share_memory(given, output) for output in outputs.values()):
                         inputs[key] = given.copy()
@@ -298,8 +298,8 @@ class Model:
             if name == "gradient":  # it moves batch statistics and random streams on
                 self._session.commit(slots)
             for key, array in entry.outputs.items():
-                view = slots[f"value/{key}"]
-                result = DeviceArray(device, view, array.shape, array.dtype) if stay else download(device, view, array)
+                held = slots[f"value/{key}"]
+                result = DeviceArray(device, held, array.shape, array.dtype) if stay else download(device, held, array)
                 if out is None:
                     outputs[key] = result
                 else:
@@ -309,9 +309,7 @@ class Model:
     def _empty(self, array: Array, rows: int, on_device: bool) -> Given:
         if not on_device:
             return np.empty(array.full_shape(rows), array.dtype)
-        buffer = self._device.allocate(rows * array.nbytes)
-        view = self._device.view(buffer, array.stored.full_shape(rows), array.stored.dtype)
-        return DeviceArray(self._device, view, array.full_shape(rows), array.dtype)
+        return DeviceArray(self._device, self._device.allocate(array, rows), array.full_shape(rows), array.dtype)
 
 
 def _require_count(name: str, value: Any, least: int) -> None:

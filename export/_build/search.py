@@ -73,11 +73,12 @@ def _calls(folder: Path) -> Calls:
         function = case.function
         if function.name in largest:
             inputs = dict(zip(function.inputs, case.inputs, strict=True))
-            if WORK in inputs and function.rows:
-                inputs[WORK] = np.array([function.rows, 0], np.int32)
-            storage = [device.allocate(a.nbytes) for a in case.answers if function.name in manifest.mapped()]
-            arguments = [*map(device.upload, inputs.values()), *storage]
-            calls.append((functools.partial(context.call, function, arguments), function.rows or 1))
+            work = tuple(inputs.pop(WORK).tolist()) if WORK in inputs else (0, 1)
+            slots = {slot: device.upload(array) for slot, array in inputs.items()}
+            mapped = function.outputs if function.name in manifest.mapped() else ()
+            into = {slot: device.allocate(manifest.slot(case.entry, slot), function.rows) for slot in mapped}
+            call = functools.partial(context.call, function, slots, (function.rows, 0) if function.rows else work, into)
+            calls.append((call, function.rows or 1))
     return calls
 
 

@@ -6,27 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from pinnion.runtime.format.manifest import DTYPES, Array, from_stored, to_stored
-from pinnion.runtime.support.errors import PinnionError
+from pinnion.runtime.format.manifest import Array, from_stored, to_stored
 
-from .bindings import iree
-from .device import Device, View, reason
-
-_DLPACK_DEVICES = {"cpu": 1, "cuda": 2, "vulkan": 7, "hip": 10}
-_DLPACK_HOSTS = (1, 3, 11)  # the CPU's memory, and that pinned by CUDA or HIP
-_ELEMENTS = {"f": "FLOAT", "i": "SINT", "u": "UINT", "c": "COMPLEX", "b": "BOOL"}
+from . import dlpack
+from .interface import Device, Memory
 
 
 class DeviceArray:
     """An array in a device's memory, made by `Model.put` or by a call on other device arrays.
 
-    `np.asarray(array)` copies it to the host. `torch.from_dlpack(array)` and its like share its memory.
+    `np.asarray(array)` copies it to the host. `torch.from_dlpack(array)` and its like share its memory. On CUDA and
+    HIP a call returns before its result is computed, and both of these wait for it.
     """
 
-    def __init__(self, device: Device, view: View, shape: tuple[int, ...], dtype: str) -> None:
-        self._device, self._view = device, view
+    def __init__(self, device: Device, memory: Memory, shape: tuple[int, ...], dtype: str | np.dtype) -> None:
+        self._device, self._memory = device, memory
         self.shape, self.dtype = shape, np.dtype(dtype)
-        self._exportable = False
 
     @property
     def device(self) -> str:
@@ -35,6 +30,12 @@ class DeviceArray:
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    def wait(self) -> DeviceArray:
+        """This array, once the device has finished all the work that it was given. Only a timing needs this."""
+        with self._device.turn:
+            self._device.wait()
+        return self
 
     def __len__(self) -> int:
         return len(range(*self.shape[:1]))
@@ -46,58 +47,33 @@ class DeviceArray:
         if copy is False:
             raise ValueError("A device array reaches the host only as a copy.")
         with self._device.turn:
-            array = download(self._device, self._view, Array(self.shape, self.dtype.name))
+            array = download(self._device, self._memory, Array(self.shape, self.dtype.name))
         return array if dtype is None else array.astype(dtype, copy=False)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _DLPACK_DEVICES[self._device.backend], self._device.index
+        return dlpack.place(self._device)
 
     def __dlpack__(
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
     ) -> Any:
-        """Every call has finished before it returns, so no stream needs to wait."""
+        """The values are ready when this returns, so no stream needs to wait."""
         if self._device.backend == "vulkan" or copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError(f"DLPack cannot give this array of {self.device} in that way. Use np.asarray(array).")
-        if self._device.backend == "cuda" and not self._exportable:  # IREE cannot export from its pool of results
-            with self._device.turn:
-                self._view = self._device.duplicate(self._view, Array(self.shape, self.dtype.name))
-            self._exportable = True
-        view = iree.HalBufferView(self._view.get_buffer(), self.shape, _element(self.dtype.name))
-        return self._device.hal.create_dlpack_capsule(view, *self.__dlpack_device__())
+        with self._device.turn:
+            return self._device.lend(self._memory, self.shape, self.dtype)
 
 
 def upload(device: Device, array: np.ndarray) -> DeviceArray:
     return DeviceArray(device, device.upload(to_stored(array)), array.shape, array.dtype.name)
 
 
-def download(device: Device, view: View, array: Array) -> np.ndarray:
+def download(device: Device, memory: Memory, array: Array) -> np.ndarray:
     stored = array.stored
-    return from_stored(device.peek(view, stored.shape, stored.dtype).copy(), array.dtype)
-
-
-def on_a_gpu(array: Any) -> bool:
-    """Whether `array` is another library's array in a GPU's memory."""
-    return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] not in _DLPACK_HOSTS
+    values = device.peek(memory, stored.shape, stored.dtype)
+    return from_stored(values.copy() if device.is_cpu else values, array.dtype)
 
 
 def from_dlpack(device: Device, array: Any) -> DeviceArray:
     """A copy, made on the device, of another library's array. The copy is aligned, and the owner cannot change it."""
-    if tuple(array.__dlpack_device__()) != (_DLPACK_DEVICES[device.backend], device.index):
-        raise PinnionError(
-            f"The array is on another device than the model, which is on {device.name}. Move it there, or to the host."
-        )
-    try:
-        # IREE works on streams of its own, which DLPack cannot name: the owner must have finished writing.
-        source = device.hal.from_dlpack_capsule(array.__dlpack__())
-    except (RuntimeError, ValueError, BufferError) as error:
-        raise PinnionError(f"DLPack cannot give this array: {reason(error)}. Make it contiguous first.") from None
-    dtype = next((name for name in DTYPES if _element(name) == source.element_type), None)
-    if dtype is None:
-        raise PinnionError(f"The array's dtype is not one of {', '.join(DTYPES)}. Convert it first.")
-    whole = Array(tuple(source.shape), dtype)
-    return DeviceArray(device, device.duplicate(source, whole), whole.shape, dtype)
-
-
-def _element(name: str) -> int:
-    dtype = np.dtype(name)
-    return int(getattr(iree.HalElementType, f"{_ELEMENTS[dtype.kind]}_{dtype.itemsize * 8}"))
+    memory, form = device.take(array)
+    return DeviceArray(device, memory, form.shape, form.dtype)

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from pinnion.runtime._devices.device import Device
-from pinnion.runtime._devices.device_array import DeviceArray, from_dlpack, on_a_gpu, upload
+from pinnion.runtime._devices.device_array import DeviceArray, from_dlpack, upload
+from pinnion.runtime._devices.dlpack import on_a_gpu
+from pinnion.runtime._devices.interface import Device
 from pinnion.runtime.format.manifest import Array, Entry
 from pinnion.runtime.support.errors import PinnionError
 

@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import math
 import threading
+import time
 import zlib
 from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from pinnion.runtime._devices.device import View
 from pinnion.runtime._devices.device_array import download
-from pinnion.runtime.format.manifest import REPORT, STEP, Entry, Manifest, Stage, to_stored
+from pinnion.runtime._devices.interface import ALIGNMENT, Memory
+from pinnion.runtime.format.manifest import REPORT, STEP, Array, Entry, Manifest, Stage, to_stored
 from pinnion.runtime.support.errors import PinnionError
 from pinnion.runtime.support.ranks import Ranks
 
 from .stages import Batch, Stages
 from .workers import Workers
+
+CALL_SECONDS = 0.2  # the steps of one call take about this long at most, so that signals are heard
+MOST_STEPS_A_CALL = 1024
+
+_REPORT = f"value/{REPORT}"
 
 
 class Session:
@@ -26,13 +32,13 @@ class Session:
         self.manifest, self._workers = manifest, workers
         self._device = workers.module.device
         self._slots = [f"state/{name}" for name in manifest.state]
-        self._now: tuple[Mapping[str, View], int] = ({}, 0)
+        self._now: tuple[Mapping[str, Memory], int] = ({}, 0)
         self._fingerprint: int | None = None
         self.changing = threading.RLock()
         self.watchers: list[Callable[[], None]] = []  # called after each change of state
 
     @property
-    def state(self) -> Mapping[str, View]:
+    def state(self) -> Mapping[str, Memory]:
         """By slot."""
         return self._now[0]
 
@@ -47,11 +53,11 @@ class Session:
 
     def write(self, arrays: Mapping[str, np.ndarray]) -> None:
         with self.changing, self._device.turn:
-            views = {f"state/{name}": self._device.upload(to_stored(array)) for name, array in arrays.items()}
+            written = {f"state/{name}": self._device.upload(to_stored(array)) for name, array in arrays.items()}
             self._fingerprint = None
-            self.commit({**self.state, **views}, int(arrays.get(STEP, self.steps)) - self.steps)
+            self.commit({**self.state, **written}, int(arrays.get(STEP, self.steps)) - self.steps)
 
-    def commit(self, slots: Mapping[str, View], steps: int = 0) -> None:
+    def commit(self, slots: Mapping[str, Memory], steps: int = 0) -> None:
         self._now = ({slot: slots[slot] for slot in self._slots}, self.steps + steps)
         for watcher in self.watchers:
             watcher()
@@ -66,24 +72,56 @@ class Session:
     def train(self, entry: Entry, batch: Batch, ranks: Ranks | None = None, most: int = 1) -> dict[str, float]:
         """Take from one to `most` steps, as many as one call can. Gives the last one's reports."""
         with self.changing, self._device.turn:
-            runner, due = Stages(self._workers, entry), self._due(entry, self.steps)
-            names = tuple(stage.name for stage in due)
-            loop = next((loop for loop in entry.loops if loop.stages == names), None)
-            if loop is None or ranks is not None or self._workers.threads > 1:
-                asked, slots = 1, runner.run(due, self.state, batch, ranks)
+            runner = Stages(self._workers, entry)
+            if self._device.queues and ranks is None and most > 1:
+                asked, slots, (*values, good) = self._queue(runner, entry, batch, most)
             else:
-                asked = next((n for n in range(1, most) if self._due(entry, self.steps + n) != due), most)
-                slots = {**self.state, **runner.call(loop, self.state, (asked, 0))}
-            *values, good = download(self._device, slots[f"value/{REPORT}"], entry.values[REPORT]).tolist()
+                asked, slots = self._call(runner, entry, batch, ranks, most)
+                *values, good = download(self._device, slots[_REPORT], entry.values[REPORT]).tolist()
             reports = dict(zip(entry.reports, values, strict=True))
             if good < asked:
-                if good:
-                    self.train(entry, batch, most=int(good))
+                last = self.steps + int(good)
+                while self.steps < last:
+                    self.train(entry, batch, most=last - self.steps)
                 raise PinnionError(self._not_finite(reports))
             self.commit(slots, asked)
             if ranks is None:
                 self._fingerprint = None
             return reports
+
+    def _call(
+        self, runner: Stages, entry: Entry, batch: Batch, ranks: Ranks | None, most: int
+    ) -> tuple[int, Mapping[str, Memory]]:
+        """One step, or on a CPU thread several in a compiled loop. Gives their number, and the slots after them."""
+        due = self._due(entry, self.steps)
+        names = tuple(stage.name for stage in due)
+        loop = next((loop for loop in entry.loops if loop.stages == names), None)
+        if loop is None or not self._device.is_cpu or ranks is not None or self._workers.threads > 1:
+            return 1, runner.run(due, self.state, batch, ranks)
+        asked = next((n for n in range(1, most) if self._due(entry, self.steps + n) != due), most)
+        function = next(function for function in loop.functions if "cpu" in function.families)
+        return asked, {**self.state, **runner.call(function, self.state, (asked, 0))}
+
+    def _queue(
+        self, runner: Stages, entry: Entry, batch: Batch, most: int
+    ) -> tuple[int, Mapping[str, Memory], list[float]]:
+        """Queue steps, each with a place of its own for its report, and then read all the reports in one wait.
+
+        Gives their number, the state after them, and the report of the first that is not finite, or else of the last.
+        """
+        device, report = self._device, entry.values[REPORT]
+        stride = -(-report.nbytes // ALIGNMENT) * ALIGNMENT
+        row = Array((stride // np.dtype(report.dtype).itemsize,), report.dtype, rows=True)
+        memory = device.allocate(row, max(most, MOST_STEPS_A_CALL))  # always one size, so always one block
+        state, first, asked, end = self.state, self.steps, 0, time.perf_counter() + CALL_SECONDS
+        while asked < most and (not asked or time.perf_counter() < end):
+            into = {_REPORT: device.part(memory, asked * stride)}
+            slots = runner.run(self._due(entry, first + asked), state, batch, None, into)
+            state, asked = {slot: slots[slot] for slot in self._slots}, asked + 1
+            del slots  # so that the next step reuses the memory of this one's values
+        reports = device.peek(memory, row.full_shape(asked), row.dtype)[:, : report.shape[0]]
+        good = int(np.cumprod(reports[:, -1] == 1).sum())
+        return asked, state, [*reports[min(good, asked - 1), :-1].tolist(), good]
 
     @staticmethod
     def _due(entry: Entry, step: int) -> list[Stage]:

@@ -7,16 +7,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pinnion.runtime._devices.device import View
-from pinnion.runtime._devices.module import Context
-from pinnion.runtime.format.manifest import WORK, Entry, Function, Loop, Stage
+from pinnion.runtime._devices.interface import Context, Memory, Slots
+from pinnion.runtime.format.manifest import Entry, Function, Stage
 from pinnion.runtime.support.ranks import Ranks
 
 from . import transfer
 from .arguments import Given
 from .workers import Workers
-
-Slots = dict[str, View]
 
 
 @dataclass(frozen=True)
@@ -33,35 +30,40 @@ class Stages:
 
     def __init__(self, workers: Workers, entry: Entry) -> None:
         self._workers, self._entry = workers, entry
-        self._device = workers.module.device
+        self._module, self._device = workers.module, workers.module.device
 
     def run(
-        self, stages: Iterable[Stage], state: Mapping[str, View], batch: Batch, ranks: Ranks | None = None
+        self,
+        stages: Iterable[Stage],
+        state: Mapping[str, Memory],
+        batch: Batch,
+        ranks: Ranks | None = None,
+        into: Slots | None = None,
     ) -> Slots:
-        slots = dict(state)
+        """`into` has memory for outputs of the "once" stages, on a device that queues."""
+        slots, module = dict(state), self._module
         for name, given in batch.inputs.items():
             if not (array := self._entry.inputs[name]).rows:
                 slots[f"input/{name}"] = transfer.whole(self._device, given, array)
+        alone = ranks is None and self._workers.threads == 1
         for stage in stages:
-            slots |= self.call(stage, slots) if stage.kind == "once" else self._summed(stage, slots, batch, ranks)
+            if stage.kind == "once" or (alone and stage.kind == "split"):
+                slots |= self.call(module.functions(stage)[0], slots, (0, 1), into)
+            else:
+                slots |= self._summed(stage, slots, batch, ranks)
         return slots
 
-    def call(self, stage: Stage | Loop, slots: Mapping[str, View], work: tuple[int, int] = (0, 1)) -> Slots:
-        function = self._functions(stage)[0]
-        return self._workers.share(1, lambda context, _: self._call(context, function, slots, work))[0]
-
-    def _functions(self, stage: Stage | Loop) -> list[Function]:
-        return [function for function in stage.functions if self._device.family in function.families]
-
-    def _call(self, context: Context, function: Function, slots: Mapping[str, View], work: tuple[int, int]) -> Slots:
-        arguments = [self._device.upload(np.array(work, np.int32)) if s == WORK else slots[s] for s in function.inputs]
-        return dict(zip(function.outputs, context.call(function, arguments), strict=True))
+    def call(
+        self, function: Function, slots: Mapping[str, Memory], work: tuple[int, int], into: Slots | None = None
+    ) -> Slots:
+        context = self._module.acquire()
+        try:
+            return context.call(function, slots, work, into)
+        finally:
+            self._module.release(context)
 
     def _summed(self, stage: Stage, slots: Slots, batch: Batch, ranks: Ranks | None) -> Slots:
-        functions, threads = self._functions(stage), self._workers.threads
-        names = [slot for slot in functions[0].outputs if slot.startswith("value/")]
-        arrays = [self._entry.values[slot.removeprefix("value/")].stored for slot in names]
-        like = {slot: (array.shape, array.dtype) for slot, array in zip(names, arrays, strict=True)}
+        module, functions, threads = self._module, self._module.functions(stage), self._workers.threads
 
         # Each thread's calls, as (function, work, first of this rank's rows).
         if stage.kind == "split":
@@ -78,20 +80,40 @@ class Stages:
                 for name, array in self._entry.inputs.items()
                 if array.rows
             }
-            return self._call(context, function, slots | rows if rows else slots, work)
+            return context.call(function, slots | rows if rows else slots, work)
 
-        if ranks is None and len(shares) == len(shares[0]) == 1:  # nothing to add, so nothing leaves the device
+        if ranks is None and len(shares) == len(shares[0]) == 1:  # nothing to add
             return self._workers.share(1, lambda context, _: call(context, *shares[0][0]))[0]
 
+        names = [slot for slot in functions[0].outputs if slot.startswith("value/")]
+        arrays = {slot: self._entry.values[slot.removeprefix("value/")].stored for slot in names}
+        like = {slot: (array.shape, array.dtype) for slot, array in arrays.items()}
+        on_device = len(shares) == 1 and all(map(module.adds, arrays.values()))
         first: Slots = {}
 
+        def add_on_device(context: Context, part: int) -> Slots:
+            first.update(call(context, *shares[part][0]))
+            for arguments in shares[part][1:]:
+                results = call(context, *arguments)
+                for slot, array in arrays.items():
+                    module.add(first[slot], results[slot], array)
+            return first
+
+        if on_device and shares[0] and ranks is None:
+            return self._workers.share(1, add_on_device)[0]
+
+        def read(results: Slots) -> list[np.ndarray]:
+            return [self._device.peek(results[slot], *like[slot]) for slot in names]
+
         def add_share(context: Context, part: int) -> list[np.ndarray]:
+            if on_device and shares[part]:
+                return read(add_on_device(context, part))
             sums: list[np.ndarray] = []
             for arguments in shares[part]:
                 results = call(context, *arguments)
                 if part == 0 and not sums:
                     first.update(results)
-                sums = _add(sums, [self._device.peek(results[slot], *like[slot]) for slot in names])
+                sums = _add(sums, read(results))
             return sums
 
         def add_threads() -> list[np.ndarray]:

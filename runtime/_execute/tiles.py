@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from pinnion.runtime._devices.bindings import iree
-from pinnion.runtime._devices.device import Device, View
 from pinnion.runtime._devices.device_array import DeviceArray
-from pinnion.runtime._devices.module import Context
+from pinnion.runtime._devices.hal_module import HalContext
+from pinnion.runtime._devices.interface import ALIGNMENT, Context, Device, Memory
 from pinnion.runtime.format.manifest import Entry, Function, from_stored
 
 from . import transfer
 from .arguments import Given
 from .workers import Workers
 
-State = Mapping[str, View]  # by slot; replaced and never changed, so that a call sees one state throughout
+State = Mapping[str, Memory]  # by slot; replaced and never changed, so that a call sees one state throughout
 Plan = list[tuple[Function, int, int]]
+
+_HOST_BYTES = 1 << 23  # of the host's rows in one launch, which bounds the device memory that they take
+_DEVICE_BYTES = 1 << 30  # of device rows in one launch, so that a kernel's 32-bit offsets hold
 
 
 class Tiles:
@@ -26,28 +30,35 @@ class Tiles:
     def __init__(self, workers: Workers, entry: Entry) -> None:
         self._workers, self._entry = workers, entry
         self._module, self._device = workers.module, workers.module.device
-        self._functions = [f for f in entry.stages[0].functions if self._device.family in f.families]
+        self._functions = self._module.functions(entry.stages[0])
+        self._any_rows = self._module.takes_any_rows(self._functions[0])
+        self._row_bytes = max(1, sum(a.nbytes for a in (*entry.inputs.values(), *entry.values.values()) if a.rows))
         # What a call costs, in rows. On a CPU, measured: 4 rows for a network whose largest tile is 256, 256 for 2048.
         largest = self._functions[-1].rows
-        self._overhead = largest * min(largest, 2048) // 16384 if self._device.family == "cpu" else largest
+        self._overhead = largest * min(largest, 2048) // 16384 if self._device.is_cpu else largest
         self._plans: dict[tuple[int, ...], Plan] = {}
         self._row: tuple[int, ...] | None = None  # the shape of a row, if `directly` applies
-        if self._device.family == "cpu" and len(entry.inputs) == 1 and entry.returns == "array":
-            ((name, given),) = entry.inputs.items()
-            if np.dtype(given.dtype).kind == "f" and all(f"input/{name}" in f.inputs for f in self._functions):
+        self._one_launch: tuple[Any, ...] | None = None  # what `_launch` needs, if it applies
+        if len(entry.inputs) == 1 and entry.returns == "array":
+            ((name, given),), ((key, result),) = entry.inputs.items(), entry.outputs.items()
+            if self._any_rows:
+                dtypes = np.dtype(given.dtype), np.dtype(result.dtype)
+                self._one_launch = f"input/{name}", f"value/{key}", given.shape, result.shape, *dtypes, result
+            takes_it = all(f"input/{name}" in f.inputs for f in self._functions)
+            if self._device.is_cpu and np.dtype(given.dtype).kind == "f" and takes_it:
                 self._row = given.shape
 
-    def directly(self, state: State, x: object) -> np.ndarray | None:
-        """The commonest call, one NumPy array of floats in and one out, in few steps. None if `x` is anything else.
+    def directly(self, state: State, x: object) -> Given | None:
+        """The commonest call, one array in and one out, in few steps. None if `x` is anything else.
 
         For a small network, checking and planning a call in general takes longer than the call itself.
         """
         if type(x) is not np.ndarray or x.dtype.kind != "f":
-            return None
+            return self._launch(state, x) if type(x) is DeviceArray else None
         if (plan := self._plans.get(x.shape) or self._remember(x.shape)) is None:
             return None
         module, (function, _, rows) = self._module, plan[0]
-        context = module.acquire()
+        context: Any = module.acquire()
         try:
             if len(plan) > 1:
                 ((name, array),) = self._entry.outputs.items()
@@ -68,6 +79,26 @@ class Tiles:
         finally:
             module.release(context)
 
+    def _launch(self, state: State, x: DeviceArray) -> DeviceArray | None:
+        device, module = self._device, self._module
+        if self._one_launch is None or x._device is not device or not x.shape:
+            return None
+        slot, output, row, result_row, dtype, result_dtype, result = self._one_launch
+        rows = x.shape[0]
+        if x.shape[1:] != row or x.dtype != dtype or not 0 < rows * self._row_bytes <= _DEVICE_BYTES:
+            return None
+        with device.turn:
+            memory = device.allocate(result, rows)
+            module.acquire().call(self._filling(rows), {**state, slot: x._memory}, (rows, 0), {output: memory})
+        return DeviceArray(device, memory, (rows, *result_row), result_dtype)
+
+    def _filling(self, rows: int) -> Function:
+        """The largest tile that still keeps the whole device busy, or else the smallest."""
+        for function in self._functions[:0:-1]:
+            if self._module.fills(function, rows):
+                return function
+        return self._functions[0]
+
     def _remember(self, shape: tuple[int, ...]) -> Plan | None:
         """The plan for an input of this shape, if it is right, and too short to be shared between threads."""
         if not shape or shape[1:] != self._row or not 0 < shape[0] < 2 * self._functions[-1].rows:
@@ -76,8 +107,8 @@ class Tiles:
 
     def __call__(self, state: State, inputs: Mapping[str, Given], rows: int, outputs: Mapping[str, Given]) -> None:
         """Fill `outputs`, which are all NumPy arrays or all device arrays."""
-        on_host = self._device.family == "cpu" and not any(isinstance(a, DeviceArray) for a in outputs.values())
-        run = self._run_on_host if on_host else self._run_on_device
+        on_host = self._device.is_cpu and not any(isinstance(a, DeviceArray) for a in outputs.values())
+        run: Any = self._run_on_host if on_host else self._run_on_device
         largest = self._functions[-1].rows
         parts = max(1, min(self._workers.threads, rows // largest))
         share = -(-rows // (parts * largest)) * largest
@@ -99,7 +130,7 @@ class Tiles:
             yield function, start, min(left, function.rows)
             start += function.rows
 
-    def _prepared(self, context: Context, function: Function, state: State) -> _Prepared:
+    def _prepared(self, context: HalContext, function: Function, state: State) -> _Prepared:
         tile = context.prepared.get(function.name)
         if tile is None:
             tile = context.prepared[function.name] = _Prepared(self._device, self._entry, function, context)
@@ -109,7 +140,7 @@ class Tiles:
 
     def _run_on_host(
         self,
-        context: Context,
+        context: HalContext,
         state: State,
         inputs: Mapping[str, Given],
         outputs: Mapping[str, Given],
@@ -121,7 +152,7 @@ class Tiles:
     def _follow(
         self,
         plan: Iterable[tuple[Function, int, int]],
-        context: Context,
+        context: HalContext,
         state: State,
         inputs: Mapping[str, Given],
         outputs: Mapping[str, Given],
@@ -150,20 +181,37 @@ class Tiles:
         device, arrays, values = self._device, self._entry.inputs, self._entry.values
         slots = dict(state)
         slots |= {f"input/{k}": transfer.whole(device, a, arrays[k]) for k, a in inputs.items() if not arrays[k].rows}
-        for function, first, count in self._plan(start, stop):
+        plan = (
+            self._launches(stop, [*inputs.values(), *outputs.values()]) if self._any_rows else self._plan(start, stop)
+        )
+        for function, first, count in plan:
             for name, given in inputs.items():
-                if arrays[name].rows:
+                if arrays[name].rows and self._any_rows:
+                    slots[f"input/{name}"] = transfer.unpadded(device, given, arrays[name], first, count)
+                elif arrays[name].rows:
                     slots[f"input/{name}"] = transfer.chunk(device, given, arrays[name], function, first, count)
-            names = [slot.removeprefix("value/") for slot in function.outputs]
-            storage = [device.allocate(function.rows * values[name].nbytes) for name in names]
-            results = context.call(function, [*(slots[slot] for slot in function.inputs), *storage])
-            for name, buffer, result in zip(names, storage, results, strict=True):
-                array, output = values[name], outputs[name]
+            written = count if self._any_rows else function.rows
+            into, apart = {}, []  # a result goes straight to its place, or else is copied there
+            for slot in function.outputs:
+                array, output = values[name := slot.removeprefix("value/")], outputs[name]
+                fits = isinstance(output, DeviceArray) and written == count
+                into[slot] = device.part(output._memory, first * array.nbytes) if fits else None  # type: ignore[union-attr]
+                if into[slot] is None:
+                    into[slot] = device.allocate(array, written)
+                    apart.append((into[slot], array, output))
+            context.call(function, slots, (count, 0), into)
+            for memory, array, output in apart:
                 if isinstance(output, DeviceArray):
-                    device.copy([(buffer, 0, output._view.get_buffer(), first * array.nbytes, count * array.nbytes)])
+                    device.copy(memory, 0, output._memory, first * array.nbytes, count * array.nbytes)
                 else:
-                    stored = device.peek(result, array.stored.full_shape(count), array.stored.dtype)
+                    stored = device.peek(memory, array.stored.full_shape(count), array.stored.dtype)
                     output[first : first + count] = from_stored(stored, array.dtype)
+
+    def _launches(self, rows: int, arrays: Iterable[Given]) -> Plan:
+        """The plan for functions that take any number of rows."""
+        on_host = any(isinstance(a, np.ndarray) and a.shape[:1] == (rows,) for a in arrays)
+        most = max(1, (_HOST_BYTES if on_host else _DEVICE_BYTES) // (self._row_bytes * ALIGNMENT)) * ALIGNMENT
+        return [(self._filling(count := min(most, rows - first)), first, count) for first in range(0, rows, most)]
 
 
 def _pad(tile: np.ndarray, rows: int) -> None:
@@ -174,7 +222,7 @@ def _pad(tile: np.ndarray, rows: int) -> None:
 class _Prepared:
     """One function's aligned staging buffers on the CPU, and the argument list that points at them."""
 
-    def __init__(self, device: Device, entry: Entry, function: Function, context: Context) -> None:
+    def __init__(self, device: Device, entry: Entry, function: Function, context: HalContext) -> None:
         self._slots = (*function.inputs, *function.outputs)
         self._staging: dict[str, object] = {}
         self.inputs: list[tuple[str, np.ndarray]] = []
@@ -185,7 +233,8 @@ class _Prepared:
             if space != "state":
                 is_output = space == "value"
                 array = (entry.values if is_output else entry.inputs)[name]
-                view, stored = device.empty_mapped(array.stored.full_shape(function.rows), array.stored.dtype)
+                view = device.allocate(array, function.rows)
+                stored = device.peek(view, array.stored.full_shape(function.rows), array.stored.dtype)
                 self._staging[slot] = view.get_buffer() if is_output else view
                 group = self.outputs if is_output else self.inputs if array.rows else self.fixed
                 group.append((name, from_stored(stored, array.dtype)))

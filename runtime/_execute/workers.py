@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
-from pinnion.runtime._devices.module import Context, Module
+from pinnion.runtime._devices.interface import Context, Module
 
 if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor

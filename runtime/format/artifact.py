@@ -16,7 +16,8 @@ from typing import Any
 from pinnion.runtime.support.errors import PinnionError
 from pinnion.runtime.support.files import leftovers
 
-from .manifest import CHECKS, DTYPES, FAMILIES, FORMAT, MANIFEST, Manifest
+from .launches import Kernels
+from .manifest import CHECKS, DTYPES, FAMILIES, FORMAT, MANIFEST, Manifest, Target
 
 _LARGEST_ARRAY = 1 << 38  # bytes; more than any device holds
 _LARGEST_FILE = 1 << 35
@@ -74,6 +75,19 @@ def read_file(folder: Path, manifest: Manifest, name: str) -> bytes:
     if hashlib.sha256(data).hexdigest() != manifest.checksums[name]:
         raise PinnionError(f"{path} is truncated or altered: its checksum is wrong. {remedy}")
     return data
+
+
+def read_kernels(folder: Path, manifest: Manifest, target: Target) -> Kernels:
+    """How a `cuda` or `hip` target runs each of its functions."""
+    if len(target.files) == 1:
+        stages = [stage for entry in manifest.entries.values() for stage in entry.stages]
+        names = [function.name for stage in stages for function in stage.functions if "gpu" in function.families]
+        return Kernels({}, dict.fromkeys(names, "the target holds only IREE's kernels"))
+    try:
+        kernels: Kernels = _decode(Kernels, json.loads(read_file(folder, manifest, target.files[-1])), "it")
+    except (ValueError, RecursionError) as error:
+        raise PinnionError(f"{folder / target.files[-1]} is damaged: {error}. {_REMEDY}") from None
+    return kernels
 
 
 def check_files(folder: Path, manifest: Manifest) -> None:
@@ -155,7 +169,10 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
     if origin is typing.Literal and value in arguments:
         return value
     if origin is types.UnionType:
-        return None if value is None else _decode(arguments[0], value, where)
+        for member in arguments[:-1]:
+            with contextlib.suppress(ValueError):
+                return _decode(member, value, where)
+        return _decode(arguments[-1], value, where)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
         hints = _hints(kind)
         try:

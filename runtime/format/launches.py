@@ -6,6 +6,7 @@ code object; their constants; and `Kernels`, as JSON. A target of format 1 has o
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 ADD_THREADS = 256
@@ -45,7 +46,8 @@ class Repeat:
 
 @dataclass(frozen=True)
 class Schedule:
-    """One function. It writes every output whole, and no input. The slot `work` is passed by value, and has no address.
+    """One function. It writes every output whole, and no input. The slot `work` is passed by value, and has no address,
+    though it keeps its place in the list of inputs.
 
     A "block" function of a "map" stage takes any number of rows, unpadded, as work = (rows, 0). It is one launch, of
     a block for each `Function.rows` of them, but at most `Launch.blocks`.
@@ -53,6 +55,11 @@ class Schedule:
 
     steps: tuple[Launch | Repeat, ...]
     scratch: int  # bytes, which hold nothing from one call to the next
+
+    def launches(self) -> Iterator[Launch]:
+        """Each launch once, however often it is repeated."""
+        for step in self.steps:
+            yield from [step] if isinstance(step, Launch) else Schedule(step.test + step.body, 0).launches()
 
 
 @dataclass(frozen=True)

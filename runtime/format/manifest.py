@@ -13,6 +13,7 @@ Compiled functions, check vectors and checkpoints hold no complex numbers and no
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -71,7 +72,7 @@ class Array:
             return Array((*self.shape, 2), np.finfo(self.dtype).dtype.name, self.rows)
         return Array(self.shape, "uint8", self.rows) if self.dtype == "bool" else self
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         """The size of the array, or of one row."""
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize

@@ -2,6 +2,7 @@
 host cannot map, so that the code for GPUs really runs."""
 
 import dataclasses
+import types
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from pinnion import export, runtime
 from pinnion.runtime import PinnionError
-from pinnion.runtime._devices.device_array import from_dlpack
 from pinnion.runtime.format.artifact import read_manifest, write_manifest
 
 CLOSE = {"rtol": 2e-5, "atol": 2e-6}
@@ -318,7 +318,9 @@ def test_dlpack(net, dtype):
         return
     if net.device == "cpu":
         assert_array_equal(np.from_dlpack(shared), array, strict=True)
-    assert_array_equal(np.asarray(from_dlpack(net._device, shared)), array, strict=True)
+        return
+    foreign = types.SimpleNamespace(__dlpack__=shared.__dlpack__, __dlpack_device__=shared.__dlpack_device__)
+    assert_array_equal(np.asarray(net.put(foreign)), array, strict=True)
 
 
 def test_verify_runs_every_function(net):
@@ -331,7 +333,7 @@ def test_a_device_that_gives_wrong_answers_is_refused(build, targets, where, tmp
     inputs = {"x": export.fixed(4)}
     path, other = (build(export.inference(f, inputs), targets=targets) for f in (lambda x: x + 1, lambda x: x + 1.001))
     manifest, wrong = read_manifest(path), read_manifest(other)
-    files = {target.files[0]: wrong.checksums[target.files[0]] for target in manifest.targets}
+    files = {file: wrong.checksums[file] for target in manifest.targets for file in target.files}
     for file in files:
         (path / file).write_bytes((other / file).read_bytes())
     write_manifest(path, dataclasses.replace(manifest, checksums=manifest.checksums | files))

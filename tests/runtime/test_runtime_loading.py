@@ -1,18 +1,14 @@
 """Choosing a device and a module, and what the runtime imports."""
 
-import collections
 import os
 import subprocess
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from pinnion import export, runtime
 from pinnion.runtime import PinnionError
-from pinnion.runtime._devices import cuda, device
 from pinnion.runtime.format.history import ROWS, row_of, unpack
 from pinnion.runtime.support import processor
 
@@ -60,40 +56,6 @@ def test_a_missing_cpu_feature_is_named(path, monkeypatch):
 def test_a_missing_device_or_target_is_an_error(path, options, message):
     with pytest.raises(PinnionError, match=message):
         runtime.load(path, **options)
-
-
-def test_each_rank_takes_a_gpu_by_its_local_rank(monkeypatch):
-    driver, (cpu,) = device._available("cpu")
-    monkeypatch.setattr(device, "_available", lambda backend: (driver, [cpu] * 4))
-    monkeypatch.setenv("OMPI_COMM_WORLD_LOCAL_RANK", "6")
-    monkeypatch.setattr(device, "_OPEN", {})
-    assert device.open_device("hip").name == "hip:2"
-    assert device.open_device("rocm:1").name == "hip:1"
-
-
-def test_a_cuda_turn_makes_the_context_current_on_any_thread():
-    """With a stand-in for the driver, which keeps a stack of contexts for each thread."""
-    stacks = collections.defaultdict(list, {threading.get_ident(): [7]})
-
-    class Driver:
-        def cuCtxGetCurrent(self, context):
-            context.contents.value = stacks[threading.get_ident()][-1]
-
-        def cuCtxPushCurrent_v2(self, context):
-            stacks[threading.get_ident()].append(context.value)
-
-        def cuCtxPopCurrent_v2(self, context):
-            stacks[threading.get_ident()].pop()
-
-    turn = cuda.Turn(Driver())
-
-    def call():
-        with turn, turn:
-            inside = stacks[threading.get_ident()][-1]
-        return inside, stacks[threading.get_ident()]
-
-    with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(call).result() == (7, [])
 
 
 def test_more_models_start_no_more_threads(path):

@@ -1,6 +1,7 @@
 """One JAX function, taken through the stages of a build that change its code, and compared with `jax.jit`."""
 
 import contextlib
+import functools
 import tempfile
 from pathlib import Path
 
@@ -12,9 +13,12 @@ import pytest
 from pinnion.export import _legalise
 from pinnion.export._compile import compiler, stablehlo
 from pinnion.export._targets import names
-from pinnion.runtime._devices.device import open_device, parse
-from pinnion.runtime._devices.module import Context, Module
+from pinnion.runtime._devices.choosing import parse
+from pinnion.runtime._devices.hal import HalDevice
+from pinnion.runtime._devices.hal_module import HalModule
 from pinnion.runtime.format.manifest import Function, Target
+
+opened_through_iree = functools.cache(HalDevice)
 
 
 def stored(function):
@@ -36,23 +40,23 @@ def is_wide(arguments):
 
 def call(function, arguments, device, target=None):
     """The results of the compiled function, by name. It must leave its arguments as they were."""
-    backend, _ = parse(device)
+    backend, index = parse(device)
     if backend == "vulkan" and is_wide(arguments):
         pytest.skip("the vulkan target is float32")
     with jax.enable_x64(is_wide(arguments)):
         jaxpr, shapes = jax.make_jaxpr(stored(function), return_shape=True)(*arguments)
-    main = Function("main", (), tuple(shapes), ("cpu",), 0, 0)
+    main = Function("main", tuple(map(str, range(len(arguments)))), tuple(shapes), ("cpu",), 0, 0)
     with tempfile.TemporaryDirectory() as folder:
         stablehlo.write(Path(folder), main, _legalise.lower(jaxpr))
         text = stablehlo.read(Path(folder), main)
-    opened = open_device(device)
+    opened = opened_through_iree(backend, index or 0)
     views = [opened.upload(np.array(argument, order="C")) for argument in arguments]
     for name in names.expand([target or backend]):
         code = compiler.run(text, names.flags(name)[0])
         with contextlib.suppress(RuntimeError, ValueError):  # a GPU's driver refuses code for another kind
-            context = Context(Module(opened, Target(name, ()), code))
+            context = HalModule(opened, Target(name, ()), code).acquire()
             break
-    results = context.call(main, views)
+    results = context.call(main, dict(zip(main.inputs, views, strict=True)), (0, 1)).values()
     for view, argument in zip(views, arguments, strict=True):
         np.testing.assert_array_equal(opened.peek(view, argument.shape, argument.dtype), argument, "argument changed")
     return {

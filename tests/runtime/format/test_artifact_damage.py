@@ -14,7 +14,7 @@ import safetensors.numpy
 
 from pinnion import runtime
 from pinnion.runtime import PinnionError
-from pinnion.runtime._devices import module
+from pinnion.runtime._devices import hal_module
 from pinnion.runtime.format import checkpoint
 from support import small_programs
 from support.commands import refusal
@@ -32,7 +32,7 @@ def artifact(original, tmp_path):
 
 @pytest.fixture
 def no_code_runs(monkeypatch):
-    monkeypatch.setattr(module.Module, "__init__", lambda *_: pytest.fail("the artifact's code was loaded"))
+    monkeypatch.setattr(hal_module.HalModule, "__init__", lambda *_: pytest.fail("the artifact's code was loaded"))
 
 
 def edit_manifest(folder, change):
