@@ -11,10 +11,9 @@ from jax.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func
 
-from pinnion.runtime import PinnionError
-
 from pinnion.export._compile import compiler
 from pinnion.export.program.user_code import users_line
+from pinnion.runtime import PinnionError
 
 
 def explain(

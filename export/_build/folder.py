@@ -14,14 +14,9 @@ from pathlib import Path
 from pinnion.runtime import PinnionError
 from pinnion.runtime.format import checkpoint
 from pinnion.runtime.format.artifact import read_manifest
-from pinnion.runtime.support.files import leftovers
-from pinnion.runtime.support.files import partial_path
-from pinnion.runtime.support.files import sync_folder
-from pinnion.runtime.format.manifest import CHECKS
-from pinnion.runtime.format.manifest import MANIFEST
-from pinnion.runtime.format.manifest import STATE
-from pinnion.runtime.support.locks import lock_path
-from pinnion.runtime.support.locks import sole_writer
+from pinnion.runtime.format.manifest import CHECKS, MANIFEST, STATE
+from pinnion.runtime.support.files import leftovers, partial_path, sync_folder
+from pinnion.runtime.support.locks import lock_path, sole_writer
 
 _OURS = {MANIFEST, STATE, CHECKS, "stablehlo", "modules", "native", "inline"}
 

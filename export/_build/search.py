@@ -13,16 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from pinnion.export._compile.tuning import METADATA, Settings
+from pinnion.export.program.stages import Program
 from pinnion.runtime import PinnionError
 from pinnion.runtime.format import checks
 from pinnion.runtime.format.artifact import read_manifest
 from pinnion.runtime.format.manifest import WORK
-from pinnion.runtime.trial import open_module
 from pinnion.runtime.support.progress import Progress
-
-from pinnion.export.program.stages import Program
-from pinnion.export._compile.tuning import METADATA
-from pinnion.export._compile.tuning import Settings
+from pinnion.runtime.trial import open_module
 
 _CHOICES: dict[str, tuple[Any, ...]] = {"tile_scale": (0.5, 2.0), "panel_kib": (8, 32), "aggressive_fusion": (True,)}
 _LEAST_GAIN = 0.03  # anything less is within the noise

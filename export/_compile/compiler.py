@@ -57,6 +57,18 @@ def run_for_object(text: str, flags: Sequence[str]) -> tuple[bytes, bytes]:
     return data[8:end], data[end:]
 
 
+def run_for_binary(text: str, flags: Sequence[str], suffix: str) -> bytes:
+    """The machine code of a module's one executable, whose file name ends in `suffix`."""
+
+    def binary(log: str) -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            invoke(text, [*flags, f"--iree-hal-dump-executable-binaries-to={folder}"], log=log)
+            (path,) = Path(folder).glob(f"*.{suffix}")
+            return path.read_bytes()
+
+    return _cached(text, [*flags, suffix], binary)
+
+
 def _cached(text: str, flags: Sequence[str], make: Callable[[str], bytes]) -> bytes:
     key = hashlib.sha256(
         "\0".join([version(), cpu.version() * _own_kernels(flags), *FLAGS, *flags, text]).encode()

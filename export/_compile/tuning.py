@@ -17,6 +17,8 @@ from pinnion.runtime.format.manifest import Family, Kind
 _CALL_OPERATIONS = 10e6  # enough arithmetic to hide the cost of a call from Python
 _CACHE_BYTES = 1 << 18
 _GPU_BYTES = 1 << 29
+_SHARED_BYTES = 1 << 15
+BLOCK_SUMS_BYTES = 1 << 18  # each block that shares a stage has sums of its own, so they must be small
 
 METADATA = "tuning"  # the key in a manifest's metadata
 
@@ -65,6 +67,11 @@ def row_cost(jaxpr: ClosedJaxpr, rows: int) -> RowCost:
 
 def tiles(kind: Kind, family: Family, cost: RowCost, settings: Settings) -> list[tuple[int, int]]:
     """The (rows, tile) of each function of a stage over rows, smallest first. A CPU's first "map" tile is one row."""
+    if family == "block":  # a few arrays must fit in shared memory. The small tile spreads few rows over many blocks
+        if kind != "map" or 2 * cost.widest > _SHARED_BYTES:
+            return []
+        largest = _power_of_two(_SHARED_BYTES / cost.widest, 2, 256)
+        return [(rows, rows) for rows in (max(largest // 8, 1), largest)]
     if family == "gpu":
         largest = _power_of_two(_GPU_BYTES / cost.memory, 16, 65536)
         return [(rows, rows) for rows in sorted({min(64, largest), min(2048, largest), largest})]
@@ -81,15 +88,18 @@ def tiles(kind: Kind, family: Family, cost: RowCost, settings: Settings) -> list
 def cpu_flags(settings: Settings) -> list[list[str]]:
     """Flags for CPU code, best first. A program that does not compile with one set is tried with the next."""
     safe = ["--iree-llvmcpu-stack-allocation-limit=1048576"]
-    fast = [
-        f"{cpu.FLAG}{settings.panel_kib}",
+    return [[f"{cpu.FLAG}{settings.panel_kib}", *fusion_flags(settings), *safe], safe]
+
+
+def fusion_flags(settings: Settings) -> list[str]:
+    """How IREE forms the dispatches that pinnion's own kernels are made from."""
+    return [
         "--iree-opt-level=O2",
         f"--iree-dispatch-creation-enable-aggressive-fusion={str(settings.aggressive_fusion).lower()}",
         # Together these halve the compiler's work. The check vectors still test what it gives.
         "--verify=false",
         "--mlir-disable-threading",
     ]
-    return [fast + safe, safe]
 
 
 def _power_of_two(size: float, least: int, most: int) -> int:

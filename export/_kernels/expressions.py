@@ -1,17 +1,18 @@
-"""A dispatch as loop nests over scalar expressions: what `_reader` makes and `_loops` writes out."""
+"""A dispatch as loop nests over scalar expressions: what `reader` makes and each device's printer writes out."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 BYTES = {"f32": 4, "f64": 8, "i1": 1, "i8": 1, "i16": 2, "i32": 4, "i64": 8, "index": 8}
+_PREDICATES = {"<": (2, 4), ">=": (5, 3)}  # MLIR's, for signed integers and for reals that are not NaN
 
 
 class Unsupported(Exception):
-    """The dispatch is left to IREE's own code generation."""
+    """The dispatch, or the function, is left to IREE's own code generation."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Affine:
         return tuple(variable for variable, _ in self.terms if isinstance(variable, Node))
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Buffer:
     """A flat array: one of the dispatch's bindings, or scratch on the stack."""
 
@@ -178,6 +179,15 @@ class Nest:
     def reduce(self) -> Reduce | None:
         return next((node for node in self.nodes if isinstance(node, Reduce)), None)
 
+    @property
+    def results(self) -> int:
+        return math.prod(self.sizes.values())
+
+    @property
+    def terms(self) -> int:
+        """In each result."""
+        return math.prod(self.reduce.sizes.values()) if self.reduce else 1
+
     @cached_property
     def affines(self) -> list[Affine]:
         return [store.address for store in self.stores] + [affine for node in self.nodes for affine in node.affines]
@@ -203,15 +213,100 @@ class Kernel:
     """A dispatch: nests to run in order."""
 
     arguments: list[Buffer | Argument] = field(default_factory=list)
-    scratch: dict[Buffer, str | None] = field(default_factory=dict)  # with its contents, if it is a table of constants
+    scratch: dict[Buffer, bytes | None] = field(
+        default_factory=dict
+    )  # with its contents, if it is a table of constants
     nests: list[Nest] = field(default_factory=list)
 
-    def allocate(self, size: int, type: str, contents: str | None = None) -> Buffer:
+    @cached_property
+    def slice(self) -> tuple[int, int] | None:
+        """If its one result is just a run of an argument's elements: which argument, and where the run starts."""
+        if len(self.nests) == 1 and len(self.nests[0].stores) == 1:
+            sizes, (store,) = self.nests[0].sizes, self.nests[0].stores
+            load, whole = store.value, row_major(sizes.values(), map(Affine.of, sizes))
+            fills = store.address - whole == Affine() and math.prod(sizes.values()) == store.buffer.size
+            if fills and isinstance(load, Load) and load.buffer in self.arguments and not (load.address - whole).terms:
+                return self.arguments.index(load.buffer), load.address.constant
+        return None
+
+    def allocate(self, size: int, type: str, contents: bytes | None = None) -> Buffer:
         if type == "index":
             raise Unsupported
         buffer = Buffer(f"%scratch{len(self.scratch)}", size, type)
         self.scratch[buffer] = contents
         return buffer
+
+
+class Rewriter:
+    """Makes expressions again with other counters, nodes and buffers. A buffer becomes another from some offset on."""
+
+    def __init__(
+        self,
+        counters: Mapping[str, Affine] | None = None,
+        nodes: Mapping[Node, Node] | None = None,
+        buffers: Mapping[Buffer, tuple[Buffer, Affine]] | None = None,
+    ) -> None:
+        self._counters, self._nodes, self._buffers = counters or {}, dict(nodes or {}), buffers or {}
+
+    def nest(self, nest: Nest) -> Nest:
+        return Nest(nest.sizes, tuple(Store(*self._located(store), self.node(store.value)) for store in nest.stores))
+
+    def node(self, root: Node) -> Node:
+        if root not in self._nodes:
+            for node in ordered([root], self._nodes):
+                self._nodes[node] = self._again(node)
+        return self._nodes[root]
+
+    def _again(self, node: Node) -> Node:
+        if isinstance(node, Load):
+            return Load(node.type, *self._located(node))
+        if isinstance(node, Counter):
+            return Counter(node.type, self._affine(node.value))
+        if isinstance(node, Apply):
+            return replace(node, operands=tuple(map(self.node, node.operands)))
+        if isinstance(node, Partial):
+            moved = (Counter("index", self._affine(Affine.of(counter))).counters for counter in node.over)
+            return Partial(node.type, frozenset().union(*moved))
+        if isinstance(node, Reduce):
+            initial, partial, update = map(self.node, (node.initial, node.partial, node.update))
+            assert isinstance(partial, Partial)
+            return Reduce(node.type, node.sizes, initial, partial, update)
+        return node
+
+    def _located(self, access: Load | Store) -> tuple[Buffer, Affine]:
+        buffer, offset = self._buffers.get(access.buffer, (access.buffer, Affine()))
+        return buffer, offset + self._affine(access.address)
+
+    def _affine(self, affine: Affine) -> Affine:
+        moved = (
+            (self._counters.get(v, Affine.of(v)) if isinstance(v, str) else Affine.of(self.node(v))) * factor
+            for v, factor in affine.terms
+        )
+        return sum(moved, Affine(affine.constant))
+
+
+def constant(type: str, value: float) -> Node:
+    """A whole number, or NaN."""
+    if type == "index":
+        return Counter(type, Affine(int(value)))
+    text = f"0x7FF8{'00' * (BYTES[type] - 2)}" if math.isnan(value) else float(value) if type[0] == "f" else int(value)
+    return Apply(type, "arith.constant", (), f"value = {text} : {type}")
+
+
+def apply(name: str, *operands: Node | Affine | int) -> Node:
+    """An `arith` operation whose result has the type of its last operand; or a comparison, "<" or ">="."""
+    nodes = tuple(x if isinstance(x, Node) else Counter("index", Affine() + x) for x in operands)
+    if name in _PREDICATES:
+        real = nodes[0].type[0] == "f"
+        return Apply(
+            "i1", "arith.cmpf" if real else "arith.cmpi", nodes, f"predicate = {_PREDICATES[name][real]} : i64"
+        )
+    return Apply(nodes[-1].type, f"arith.{name}", nodes)
+
+
+def cast(node: Node, type: str) -> Node:
+    """To or from `index`."""
+    return node if node.type == type else Apply(type, "arith.index_cast", (node,))
 
 
 def ordered(roots: Iterable[Node], known: Iterable[Node] = ()) -> list[Node]:

@@ -7,7 +7,7 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from iree.compiler import ir
@@ -41,24 +41,16 @@ _BINDING = re.compile(r"!iree_tensor_ext\.dispatch\.tensor<\w+:tensor<((?:\d+x)*
 _DIVISIONS = {"arith.divsi": 0, "arith.divui": 0, "arith.remsi": 1, "arith.remui": 1}
 _DYNAMIC = -(2**63)
 
-_LONGEST_SUM = 4096  # terms; only beyond this can the order of a sum depend on how many there are beside it
-_PARTS = 32
-_SUMS = ("arith.addf", "arith.addi")
-_IDEMPOTENT = tuple(f"arith.{name}" for name in ("andi", "ori", "maximumf", "minimumf", "maxsi", "minsi"))
 
-
-class Moved(NamedTuple):
-    axis: int
-    start: Affine
-    step: int
-
-
-def read(function: ir.Operation) -> Kernel:
+def read(executable: ir.Operation) -> Kernel:
     """Raises `Unsupported` for anything but elementwise operations, gathers and reductions of static shape."""
+    functions = [function for op in nested(executable) if op.name == "builtin.module" for function in nested(op)]
+    if len(functions) != 1:
+        raise Unsupported
     splits: dict[str, int] = {}
     while True:
         try:
-            return _Reader(function.regions[0].blocks[0], splits).kernel
+            return _Reader(functions[0].regions[0].blocks[0], splits).kernel
         except _Split as split:
             splits.update([split.args])
 
@@ -116,17 +108,14 @@ class _Reader:
 
     def _nest(self, shape: Sequence[int], targets: list[tuple[ir.Value, Locate]]) -> None:
         """Adds the nest that stores some tensors of one shape, after any that it needs."""
-        self._add(shape, lambda index: [Store(*place(index), self.element(t, index)) for t, place in targets])
-        self.kept |= dict(targets)
-
-    def _add(self, shape: Sequence[int], stores: Callable[[Index], list[Store]], *, may_reduce: bool = True) -> None:
         if 0 in shape:
             raise Unsupported
         outer = self.found, self.open
         index, sizes = self._counters(shape)
-        self.found, self.open = {}, index if may_reduce else None
-        nest = Nest(sizes, tuple(stores(index)))
-        self.kernel.nests.append(nest)
+        self.found, self.open = {}, index
+        stores = tuple(Store(*place(index), self.element(tensor, index)) for tensor, place in targets)
+        self.kernel.nests.append(Nest(sizes, stores))
+        self.kept |= dict(targets)
         self.found, self.open = outer
 
     def _counters(self, shape: Sequence[int]) -> tuple[Index, dict[str, int]]:
@@ -162,8 +151,8 @@ class _Reader:
 
     def _window(self, op: ir.Operation, binding: ir.Value, shape: Sequence[int]) -> Locate:
         """Where each element of a load's or a store's tensor lies."""
-        (buffer, whole), within = self.bindings[binding], self._slice(op, shape)
-        return lambda index: (buffer, row_major(whole, within(index)))
+        (buffer, whole), moved = self.bindings[binding], self._slice(op, shape)
+        return lambda index: (buffer, row_major(whole, moved(index)))
 
     def _slice(self, op: ir.Operation, shape: Sequence[int]) -> Callable[[Index], Index]:
         """From an index into a slice, which may lack axes of length one, to an index into the whole."""
@@ -173,12 +162,12 @@ class _Reader:
             raise Unsupported
         starts = [Affine.of(self.scalar(next(dynamic), {})) if at == _DYNAMIC else Affine(at) for at in offsets]
 
-        def within(index: Index) -> Index:
+        def moved(index: Index) -> Index:
             moving = (at for at, size in zip(index, shape, strict=True) if size > 1)
             steps = [next(moving) * stride if size > 1 else 0 for size, stride in zip(sizes, strides, strict=True)]
             return tuple(start + step for start, step in zip(starts, steps, strict=True))
 
-        return within
+        return moved
 
     def element(self, tensor: ir.Value, index: Index) -> Node:
         if not isinstance(tensor.type, ir.RankedTensorType):
@@ -221,7 +210,7 @@ class _Reader:
         if not isinstance(dense, ir.DenseElementsAttr) or type == "index":
             raise Unsupported
         values = np.array(dense)
-        buffer = self.kernel.allocate(values.size, type, f'dense<"0x{values.tobytes().hex()}">')
+        buffer = self.kernel.allocate(values.size, type, values.tobytes())
         self.kept[tensor] = lambda index: (buffer, row_major(values.shape, index))
         return self._element(tensor, index)
 
@@ -245,57 +234,13 @@ class _Reader:
         reduced = [axis for axis in range(maps[-1].n_dims) if axis not in _axes(maps[-1])]
         if not all(lengths.get(axis) for axis in reduced):
             raise Unsupported
-        shape, ranges = _shape(op.results[0]), {axis: lengths[axis] for axis in reduced}
-        if math.prod(ranges.values()) > _LONGEST_SUM and math.prod(shape) < _PARTS / 4:
-            return self._in_parts(op, index, ranges)
-        return self._fold(op, index, ranges, self.element(op.operands[-1], index))
-
-    def _fold(
-        self, op: ir.Operation, index: Index, ranges: dict[int, int], initial: Node, moved: Moved | None = None
-    ) -> Node:
-        """One result of a reduction over `ranges`, by axis. `moved` says where one of those starts, and its step."""
-        counters, sizes = self._counters(list(ranges.values()))
-        at = dict(zip((*_axes(_maps(op)[-1]), *ranges), (*index, *counters), strict=True))
-        if moved:
-            at[moved.axis] = at[moved.axis] * moved.step + moved.start
+        initial = self.element(op.operands[-1], index)
+        counters, sizes = self._counters([lengths[axis] for axis in reduced])
+        at = dict(zip((*_axes(_maps(op)[-1]), *reduced), (*index, *counters), strict=True))
         partial = _partial(initial.type, sizes, at.values())
         known = {op.regions[0].blocks[0].arguments[-1]: partial if sizes else initial}
         (update,) = self._body(op, tuple(at[axis] for axis in range(len(at))), known)
         return Reduce(initial.type, sizes, initial, partial, update) if sizes else update
-
-    def _in_parts(self, op: ir.Operation, index: Index, ranges: dict[int, int]) -> Node:
-        """A few long reductions, each as interleaved parts: these fill a vector, and a sum of them rounds less."""
-        block, shape = op.regions[0].blocks[0], _shape(op.results[0])
-        last, type = list(operations(block))[-1].operands[0].owner, str(block.arguments[-1].type)
-        axis = max(ranges, key=ranges.__getitem__)
-        turns, left = divmod(ranges[axis], _PARTS)
-        carried = [use.owner for use in block.arguments[-1].uses]
-        if not turns or carried != [last] or last.operation.name not in (*_SUMS, *_IDEMPOTENT):
-            raise Unsupported
-        name, parts = last.operation.name, self.kernel.allocate(math.prod(shape) * (_PARTS + 1), type)
-
-        def place(index: Index, part: Affine) -> tuple[Buffer, Affine]:
-            return parts, row_major((*shape, _PARTS + 1), (*index, part))
-
-        def part(whole: Index) -> list[Store]:
-            *index, lane = whole
-            zero = Apply(type, "arith.constant", (), f"value = {'0.0' if type[0] == 'f' else 0} : {type}")
-            start = zero if name in _SUMS else self.element(op.operands[-1], tuple(index))
-            total = self._fold(op, tuple(index), ranges | {axis: turns}, start, Moved(axis, lane, _PARTS))
-            return [Store(*place(tuple(index), lane), total)]
-
-        def rest(index: Index) -> list[Store]:
-            total = self.element(op.operands[-1], index)
-            if left:
-                total = self._fold(op, index, ranges | {axis: left}, total, Moved(axis, Affine(turns * _PARTS), 1))
-            return [Store(*place(index, Affine(_PARTS)), total)]
-
-        self._add((*shape, _PARTS), part, may_reduce=False)
-        self._add(shape, rest, may_reduce=False)
-        (lane,), sizes = self._counters([_PARTS])
-        partial = _partial(type, sizes, index)
-        update = Apply(type, name, (partial, Load(type, *place(index, lane))))
-        return Reduce(type, sizes, Load(type, *place(index, Affine(_PARTS))), partial, update)
 
     def _body(self, op: ir.Operation, loops: Index, known: dict[ir.Value, Node]) -> list[Node]:
         """What a linalg operation yields when its loops are at `loops`."""
@@ -366,6 +311,18 @@ def attributes(op: ir.Operation) -> str:
 
 def operations(block: ir.Block) -> Iterator[ir.Operation]:
     return (op.operation for op in block.operations)
+
+
+def nested(op: ir.Operation) -> Iterator[ir.Operation]:
+    """The operations directly within `op`."""
+    return (inner for region in op.regions for block in region.blocks for inner in operations(block))
+
+
+def within(ops: Iterable[ir.Operation]) -> Iterator[ir.Operation]:
+    """`ops`, and all within them."""
+    for op in ops:
+        yield op
+        yield from within(nested(op))
 
 
 def _scalar_type(type: Any) -> str:

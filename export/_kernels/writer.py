@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .expressions import BYTES, Affine, Apply, Argument, Buffer, Counter, Load, Node, Store, ordered
+from .steps import Place, Storage
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,11 @@ class Position:
 
 
 class Writer:
+    _COUNTER_TYPE = ""  # `index`
+
     def __init__(self, prefix: str = "%v") -> None:
         self.lines: list[str] = []
+        self.homes: dict[Storage, tuple[Buffer, Affine]] = {}  # where scratch has been laid out
         self._names = (f"{prefix}{number}" for number in itertools.count())
         self._known: ChainMap[Any, Any] = ChainMap()
 
@@ -65,7 +69,7 @@ class Writer:
         span = stop - start
         if span.terms or span.constant > step:
             counter = next(self._names)
-            self.lines.append(f"scf.for {counter} = {self._range(start, stop, step)} {{")
+            self.lines.append(f"scf.for {counter} = {self._range(start, stop, step)}{self._COUNTER_TYPE} {{")
             with self.scope():
                 yield Affine.of(counter)
             self.lines.append("}")
@@ -94,12 +98,21 @@ class Writer:
         carried = [next(self._names) for _ in values]
         pairs = ", ".join(f"{inside} = {before}" for inside, before in zip(carried, values, strict=True))
         header = f"scf.for {counter} = {self._range(start, stop, 1)} iter_args({pairs}) -> ({', '.join(types)})"
-        self.lines.append(f"{', '.join(results)} = {header} {{")
+        self.lines.append(f"{', '.join(results)} = {header}{self._COUNTER_TYPE} {{")
         values[:] = carried
         with self.scope():
             yield Affine.of(counter)
         self.lines += [f"scf.yield {', '.join(values)} : {', '.join(types)}", "}"]
         values[:] = results
+
+    def repeat(self, test: Callable[[], Node]) -> Iterator[None]:
+        """Yields once, for the body of a while loop. `test` writes what comes before each turn, and gives a Boolean."""
+        self.lines.append("scf.while : () -> () {")
+        with self.scope():
+            self.lines += [f"scf.condition({self.scalar(test())})", "} do {"]
+        with self.scope():
+            yield
+        self.lines.append("scf.yield }")
 
     def _range(self, start: Affine, stop: Affine, step: int) -> str:
         return f"{self.index(start)} to {self.index(stop)} step {self.index(Affine(step))}"
@@ -135,6 +148,11 @@ class Writer:
         """Writes what `nodes` depend on, operands first, so that a long chain needs no deep recursion."""
         for node in ordered(nodes, at.given):
             self.value(node, at)
+
+    def scalar(self, node: Node, at: Position | None = None) -> str:
+        at = at or Position({})
+        self.prepare([node], at)
+        return self.value(node, at)
 
     def vector(self, node: Node, at: Position) -> str:
         """`node` in every lane."""
@@ -180,8 +198,7 @@ class Writer:
         first = self.resolve(node.affines[0], at)
         if isinstance(node, Load):
             stored = at.vector(node.buffer.stored) if varies else node.buffer.stored
-            place = f"({self.pointer(node.buffer, first)}) <{{alignment = {BYTES[node.type]}}}>"
-            loaded = self.emit(f'"llvm.load"{place} : (!llvm.ptr) -> {stored}')
+            loaded = self._get(stored, node.buffer, first)
             return loaded if stored == type else self.emit(f"arith.trunci {loaded} : {stored} to {type}")
         if not varies:
             return self.index(first)
@@ -191,6 +208,7 @@ class Writer:
 
     def pointer(self, buffer: Buffer, address: Affine) -> str:
         """Bare pointers, since memrefs take the compiler several times as long to lower."""
+        buffer, address = self._locate(buffer, address)
         pointer = buffer.name
         if address.terms:
             offset = self.emit(f"arith.index_cast {self.index(Affine(0, address.terms))} : index to i64")
@@ -203,14 +221,22 @@ class Writer:
             )
         return pointer
 
-    def allocate(self, buffer: Buffer, contents: str | None = None) -> None:
+    def _locate(self, buffer: Buffer, address: Affine) -> tuple[Buffer, Affine]:
+        if not isinstance(buffer, Storage):
+            return buffer, address
+        root = Place(buffer, 1, address).root
+        home = root.storage.home
+        buffer, start = (home, Affine()) if isinstance(home, Buffer) else self.homes[root.storage]
+        return buffer, self.resolve(root.offset + start, Position({}))
+
+    def allocate(self, buffer: Buffer, contents: bytes | None = None) -> None:
         """Puts a buffer on the stack."""
         size = self.emit(f"arith.constant {buffer.size} : i64")
         layout = f"alignment = 64, elem_type = {buffer.stored}"
         self.lines.append(f'{buffer.name} = "llvm.alloca"({size}) <{{{layout}}}> : (i64) -> !llvm.ptr')
         if contents:
             type = f"vector<{buffer.size}x{buffer.stored}>"
-            self._put(self.emit(f"arith.constant {contents} : {type}"), type, buffer, Affine())
+            self._put(self.emit(f'arith.constant dense<"0x{contents.hex()}"> : {type}'), type, buffer, Affine())
 
     def store(self, store: Store, value: str, at: Position) -> None:
         """Stores the vector `value`."""
@@ -224,6 +250,10 @@ class Writer:
         for lane in range(at.lanes):
             element = self.emit(f"vector.extract {value}[{lane}] : {buffer.stored} from {type}")
             self._put(element, buffer.stored, buffer, address + lane * stride)
+
+    def _get(self, type: str, buffer: Buffer, address: Affine) -> str:
+        place = f"({self.pointer(buffer, address)}) <{{alignment = {BYTES[buffer.type]}}}>"
+        return self.emit(f'"llvm.load"{place} : (!llvm.ptr) -> {type}')
 
     def _put(self, value: str, type: str, buffer: Buffer, address: Affine) -> None:
         operands = f"({value}, {self.pointer(buffer, address)}) <{{alignment = {BYTES[buffer.type]}}}>"

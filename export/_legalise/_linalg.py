@@ -36,6 +36,18 @@ def _batched(function: Callable[..., Any], *matrices: Array) -> Any:
     return function(*map(jnp.asarray, matrices))
 
 
+def _named(function: Callable[..., Array], name: str, matrix: Array) -> Callable[..., Array]:
+    """For one real matrix, `function` as a function of this name in the module, for which a GPU has its own kernels."""
+    if matrix.ndim > 2 or len(matrix) <= _UNROLLED or matrix.dtype not in (np.float32, np.float64):
+        return function
+
+    def named(*arrays: Array) -> Array:
+        return function(*arrays)
+
+    named.__name__ = f"pinnion_{name}"
+    return jax.jit(named)
+
+
 def _rows(matrix: Array) -> Array:
     return lax.broadcasted_iota(np.int32, matrix.shape, 0)
 
@@ -72,7 +84,7 @@ def _cholesky(matrix: Array) -> Array:
         lower = jnp.where(upper[-1, -1].real > 0, upper.T.conj(), np.nan)
         return jnp.where(_rows(a) >= _columns(a), lower, 0)
 
-    return _batched(factor, matrix)
+    return _batched(_named(factor, "cholesky", matrix), matrix)
 
 
 def _eliminated(work: Array, size: int) -> Array:
@@ -122,14 +134,17 @@ def _triangular_solve(
 ) -> Array:
     flipped = transpose_a == left_side  # x A = b is Aᵀ xᵀ = bᵀ
 
+    def substitute(a: Array, b: Array) -> Array:
+        if _is_blocked(matrix):
+            return _blocked_substitution(a, b, lower != flipped, flipped)
+        return _substitution(a.T if flipped else a, b, lower != flipped)
+
     def solve(a: Array, b: Array) -> Array:
         a = a.conj() if conjugate_a else a
         a = jnp.where(_rows(a) == _columns(a), 1, a) if unit_diagonal else a
         b = b if left_side else b.T
-        if _is_blocked(matrix):
-            x = _blocked_substitution(a, b, lower != flipped, flipped)
-        else:
-            x = _substitution(a.T if flipped else a, b, lower != flipped)
+        name = f"solve_{'lower' if lower != flipped else 'upper'}" + "_transposed" * flipped
+        x = _named(substitute, name, matrix)(a, b)
         return x if left_side else x.T
 
     return _batched(solve, matrix, right)

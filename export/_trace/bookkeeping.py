@@ -44,7 +44,6 @@ def looped(entry: Entry, names: tuple[str, ...]) -> Stage:
             for stage in stages:
                 inner = Call({**call.state, **changed}, {}, values, jnp.array([0, 1], jnp.int32), 0, call._family)
                 given, changes = stage.fn(inner)
-                call.asked_family |= inner.asked_family
                 values = {**values, **given}
                 changed |= {name: jnp.asarray(value, call.state[name].dtype) for name, value in changes.items()}
             return changed, values[REPORT]

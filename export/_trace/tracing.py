@@ -61,7 +61,7 @@ class _Tracer:
         with blamed(inputs):
             for stage in entry.stages:
                 if stage.name not in self._stages:
-                    self._stages[stage.name] = self._functions(stage, inputs, given)
+                    self._stages[stage.name] = self._functions(stage, inputs, given, self._families)
                 given |= self.references[stage.name].values
                 stages.append(
                     stored.Stage(
@@ -69,7 +69,7 @@ class _Tracer:
                     )
                 )
             for names in map(tuple, entry.loops):
-                loops.append(stored.Loop(names, self._functions(looped(entry, names), inputs, {})))
+                loops.append(stored.Loop(names, self._functions(looped(entry, names), inputs, {}, ["cpu"])))
         outputs = self.references[entry.stages[-1].name].values if entry.outputs is None else entry.outputs
         return stored.Entry(
             inputs,
@@ -81,31 +81,40 @@ class _Tracer:
             tuple(loops),
         )
 
-    def _functions(self, stage: Stage, inputs: Mapping[str, Array], given: Mapping[str, Array]) -> tuple[Function, ...]:
-        def variant(name: str, families: tuple[Family, ...], rows: int = 0, tile: int = 0) -> tuple[Traced, bool]:
-            return _trace(stage, Function(name, (), (), families, rows, tile), self._state, inputs, given)
+    def _functions(
+        self, stage: Stage, inputs: Mapping[str, Array], given: Mapping[str, Array], families: Collection[Family]
+    ) -> tuple[Function, ...]:
+        def variant(name: str, users: tuple[Family, ...], rows: int = 0, tile: int = 0) -> tuple[Traced, bool]:
+            return _trace(stage, Function(name, (), (), users, rows, tile), self._state, inputs, given)
 
         if stage.kind in ("map", "sum") and any(array.rows for array in inputs.values()):
             reference = variant(stage.name, ("cpu",), SAMPLE_ROWS, SAMPLE_ROWS)[0]
             sizes: dict[tuple[int, int], tuple[Family, ...]] = {}
             cost = tuning.row_cost(reference.jaxpr, SAMPLE_ROWS)
-            for family in self._families:
+            for family in families:
                 for size in tuning.tiles(stage.kind, family, cost, self._settings):
                     sizes[size] = (*sizes.get(size, ()), family)
             variants = [
                 variant(f"{stage.name}_{rows}" + f"_by_{tile}" * (tile < rows), sizes[rows, tile], rows, tile)[0]
                 for rows, tile in sorted(sizes)
             ]
+            for rows, _ in tuning.tiles(stage.kind, "block", cost, self._settings) if "gpu" in families else ():
+                variants.append(variant(f"{stage.name}_block_{rows}", ("block",), rows, rows)[0])
             if stage.kind == "sum":  # it can answer for any number of rows up to its own
                 reference = [traced for traced in variants if "cpu" in traced.function.families][-1]
         else:
-            reference, by_family = variant(stage.name, tuple(self._families))
+            reference, by_family = variant(stage.name, tuple(families))
             variants = [reference]
-            if by_family and "gpu" in self._families:
+            if by_family and "gpu" in families:
                 reference = dataclasses.replace(
                     reference, function=dataclasses.replace(reference.function, families=("cpu",))
                 )
                 variants = [reference, variant(f"{stage.name}_gpu", ("gpu",))[0]]
+                if (
+                    stage.kind == "split"
+                    and sum(a.nbytes for a in reference.values.values()) <= tuning.BLOCK_SUMS_BYTES
+                ):
+                    variants.append(variant(f"{stage.name}_block", ("block",))[0])
         self.references[stage.name] = reference
         self.functions |= {traced.function.name: traced for traced in variants}
         return tuple(traced.function for traced in variants)
@@ -124,15 +133,15 @@ def _trace(
     slots[WORK] = Array((2,), "int32")
     outputs: list[str] = []
     values: dict[str, Array] = {}
-    by_family = False
+    by_family, workers = False, 0
 
     def flat(*arguments: jax.Array) -> list[jax.Array]:
-        nonlocal by_family
+        nonlocal by_family, workers
         held = {slot: _from_stored(a, array.dtype) for (slot, array), a in zip(slots.items(), arguments, strict=True)}
         named = {space: {name: held[f"{space}/{name}"] for name in arrays} for space, arrays in spaces.items()}
         call = Call(named["state"], named["input"], named["value"], held[WORK], function.tile, function.families[0])
         new_values, changes = stage.fn(call)
-        by_family = call.asked_family
+        by_family, workers = call.asked_family, call.workers
         results = {f"value/{name}": jnp.asarray(value) for name, value in new_values.items()}
         for name, value in zip(new_values, results.values(), strict=True):
             if value.dtype.name not in DTYPES:
@@ -156,7 +165,12 @@ def _trace(
     closed = jax.make_jaxpr(flat)(*shapes)
     jaxpr, used = dce_jaxpr(closed.jaxpr, [True] * len(outputs))
     arguments = tuple(slot for slot, is_used in zip(slots, used, strict=True) if is_used)
-    function = dataclasses.replace(function, inputs=arguments, outputs=tuple(outputs))
+    function = dataclasses.replace(
+        function,
+        inputs=arguments,
+        outputs=tuple(outputs),
+        workers=workers * (stage.kind == "split" and "block" in function.families),
+    )
     return Traced(function, ClosedJaxpr(jaxpr, closed.consts), values), by_family
 
 

@@ -25,10 +25,11 @@ class Call:
     tile: int  # in a "sum" stage over rows: how many rows to work on at a time
     _family: Family
     asked_family: bool = False  # a stage that never asks is traced once for all devices
+    workers: int = 1  # a "split" stage says here how many workers it can keep busy
 
     @property
     def family(self) -> Family:
-        """A GPU wants far larger tiles. The results must not depend on this beyond rounding."""
+        """Each wants tiles of another size. The results must not depend on this beyond rounding."""
         self.asked_family = True
         return self._family
 

@@ -1,7 +1,7 @@
 """How a `cuda` or `hip` target runs its functions: as launches of pinnion's kernels, which the host only has to queue.
 
-Such a target has four files: IREE's module, with the functions that are left to IREE; then the kernels, as PTX or as a
-code object; their constants; and `Kernels`, as JSON. A target of format 1 has only the first.
+Such a target has four files: IREE's module, with the functions that are left to IREE (empty if none is);
+then the kernels, as PTX or as a code object; their constants; and `Kernels`, as JSON. Format 1 has only the first.
 """
 
 from __future__ import annotations

@@ -61,13 +61,14 @@ json.dump(seen, open(f"rank{rank}.json", "w"))
 # The command, with a fault on rank 1 alone, at a moment when rank 0 is waiting for it.
 FAULTY = """\
 import os, sys
-from pinnion.cli import _batches, main
+from pinnion.cli import main
+from pinnion.cli._training import batches
 
 def fail(*_):
     raise MemoryError("this rank is out of memory")
 
 if os.environ["OMPI_COMM_WORLD_RANK"] == "1":
-    _batches.Batches.__call__ = fail
+    batches.Batches.__call__ = fail
 sys.exit(main())
 """
 

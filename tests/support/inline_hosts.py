@@ -94,10 +94,10 @@ def _fortran(folder, inline, stem, function, arrays):
 def _kernel(artifact, manifest, entry):
     if len(manifest.targets) > 1:
         return runtime.load(artifact).kernel(entry)
-    from pinnion.runtime import _numba  # with no module to load, which spares these tests IREE's compile
+    from pinnion.runtime._numba import wrapper  # with no module to load, which spares these tests IREE's compile
 
     _weights.append(Layout.of(manifest).flatten(checkpoint.read(artifact / STATE, manifest)))
-    return _numba.function(
+    return wrapper.function(
         manifest.name, manifest.entries[entry], (artifact / llvm_file(entry)).read_text(), _weights[-1]
     )
 

@@ -27,7 +27,7 @@ POINTS, DATA, WEIGHTS, KEY = "training/points/", "training/data/", "training/wei
 State = Mapping[str, jax.Array]
 Sum = TypeVar("Sum")
 
-GPU_TILE = 65536
+GPU_TILE, BLOCK_TILE = 65536, 8
 
 
 class Tile(NamedTuple):
@@ -118,8 +118,11 @@ class Group:
         weights = jnp.stack([state[WEIGHTS + term] for term in self.ansatz.system.terms])
         return jnp.sum(weights[:, None, None] * self._shares, 0)
 
-    def tiles(self, state: State, rows: int) -> tuple[int, Callable[[Any], Tile]]:
-        """How many tiles of `rows` there are, and a function that gives one."""
+    def tiles(self, state: State, rows: int, *, gathered: bool = False) -> tuple[int, Callable[[Any], Tile]]:
+        """How many tiles of `rows` there are, and a function that gives one.
+
+        A tile is cut from a pool of all the points. A worker that has few tiles takes each `gathered`, with no pool.
+        """
         total = sum(self.sizes)
         tiles = -(-total // rows)
         starts, weights = np.cumsum([0, *self.sizes], dtype=np.int32), self._weights(state)
@@ -131,18 +134,28 @@ class Group:
             pool = jnp.concatenate([piece for piece in (ends[0], array, ends[1]) if len(piece)])
             return pool.reshape(tiles, rows, *array.shape[1:])
 
-        x = pooled(jnp.concatenate([x for x, _ in chosen]), 0)
-        data = [
-            {k: pooled(v, int(start)) for k, v in own.items()} for (_, own), start in zip(chosen, starts, strict=False)
-        ]
+        if not gathered:
+            x = pooled(jnp.concatenate([x for x, _ in chosen]), 0)
+            data = [
+                {k: pooled(v, int(start)) for k, v in own.items()}
+                for (_, own), start in zip(chosen, starts, strict=False)
+            ]
 
         def tile(index: Any) -> Tile:
             row = index * rows + jnp.arange(rows, dtype=jnp.int32)
             belongs = (row[:, None] >= starts[:-1]) & (row[:, None] < starts[1:])
+            weight = jnp.where(belongs[:, :, None], weights, 0).sum(1)
+            if gathered:
+                xs, own = zip(
+                    *(_rows_of(arrays, row - start) for arrays, start in zip(chosen, starts, strict=False)), strict=True
+                )
+                for start, later in zip(starts[1:], xs[1:], strict=False):
+                    xs = (jnp.where(row[:, None] < start, xs[0], later),)
+                return Tile(xs[0], belongs, weight, own)
             pick = functools.partial(
                 jax.lax.dynamic_index_in_dim, index=index, keepdims=False, allow_negative_indices=False
             )
-            return Tile(pick(x), belongs, jnp.where(belongs[:, :, None], weights, 0).sum(1), jax.tree.map(pick, data))
+            return Tile(pick(x), belongs, weight, jax.tree.map(pick, data))
 
         return tiles, tile
 
@@ -218,6 +231,8 @@ class Objective:
 
     def rows(self, group: Group, family: Family) -> int:
         """The points in a tile: an even number of equal tiles, so that two workers share them fairly."""
+        if family == "block":
+            return BLOCK_TILE
         total, most = sum(group.sizes), GPU_TILE if family == "gpu" else self._tile
         tiles = 1 if total <= most else 2 * -(-total // (2 * most))
         return min(total, 16 * -(-total // (16 * tiles)))
@@ -225,13 +240,21 @@ class Objective:
     def total(self, call: Call, of_tile: Callable[[Group, Tile], Sum], *, shared: bool = True) -> Sum:
         """The sum of `of_tile` over this worker's tiles, or over all of them if the work is not `shared`."""
         total: Any = None
-        before = np.int32(0)
+        before, in_blocks = np.int32(0), call.family == "block"
         for group in self.groups:
-            tiles, tile = group.tiles(call.state, self.rows(group, call.family))
+            tiles, tile = group.tiles(call.state, self.rows(group, call.family), gathered=in_blocks)
             # Each group starts at another worker, so that small ones do not all fall to the first.
-            share = (jax.lax.rem(call.work[0] + before, call.work[1]), call.work[1]) if shared else (0, 1)
-            total = _add_tiles(total, functools.partial(of_tile, group), tile, tiles, *share)
+            first = (
+                jnp.mod(call.work[0] - before, call.work[1])
+                if in_blocks
+                else jax.lax.rem(call.work[0] + before, call.work[1])
+            )
+            share = (first, call.work[1]) if shared else (0, 1)
+            total = _add_tiles(
+                total, functools.partial(of_tile, group), tile, tiles, *share, looped=tiles > 1 or in_blocks
+            )
             before += tiles
+        call.workers = int(before)
         return total
 
     def value(self, call: Call, variables: Variables, *, shared: bool = True) -> jax.Array:
@@ -269,11 +292,23 @@ class Objective:
         return jnp.sum(group.residuals(state, self.ansatz.variables(state), tile) ** 2, 1)
 
 
+def _rows_of(arrays: Any, rows: jax.Array) -> Any:
+    """Those rows of each array, or the nearest that it has."""
+    return jax.tree.map(lambda array: jnp.take(array, rows, 0, mode="clip"), arrays)
+
+
 def _add_tiles(
-    total: Any, of_tile: Callable[[Tile], Any], tile: Callable[[Any], Tile], tiles: int, first: Any, stride: Any
+    total: Any,
+    of_tile: Callable[[Tile], Any],
+    tile: Callable[[Any], Tile],
+    tiles: int,
+    first: Any,
+    stride: Any,
+    *,
+    looped: bool,
 ) -> Any:
     """`total`, which may be None, plus `of_tile` for the tiles `first`, `first + stride` and so on."""
-    if tiles == 1:  # no loop and no select, so that a GPU need not read a condition back
+    if not looped:  # no loop and no select, so that a GPU need not read a condition back
         found = jax.tree.map(
             lambda leaf: leaf * jnp.maximum(1 - first, 0).astype(leaf.dtype), of_tile(tile(np.int32(0)))
         )
@@ -282,7 +317,9 @@ def _add_tiles(
     if total is None:
         total = jax.tree.map(jnp.zeros_like, one.eval_shape(tile(np.int32(0))))
 
-    def add(carry: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
-        return carry[0] + stride, jax.tree.map(jnp.add, carry[1], one(tile(carry[0])))
+    def add(turn: jax.Array, total: Any) -> Any:
+        return jax.tree.map(jnp.add, total, one(tile(first + turn * stride)))
 
-    return jax.lax.while_loop(lambda carry: carry[0] < tiles, add, (jnp.asarray(first, jnp.int32), total))[1]
+    # Counted in ones, since IREE carries two copies of every sum through a loop of any other form.
+    turns = jax.lax.div(jnp.asarray(tiles - first + stride - 1, jnp.int32), jnp.asarray(stride, jnp.int32))
+    return jax.lax.fori_loop(np.int32(0), turns, add, total)

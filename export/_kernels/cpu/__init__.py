@@ -2,8 +2,8 @@
 
 IREE splits a program into dispatches, and schedules them. Its CPU code for a matrix product is far from the
 processor's peak, and each dispatch, and each turn of a loop, costs microseconds in its runtime. So its compiler is
-stopped once it has formed the dispatches. Each that `_reader` understands becomes explicit loops over vectors
-(`_loops`), and each run of those, with the copies and loops between them, becomes one dispatch (`_fusion`). Usually
+stopped once it has formed the dispatches. Each that `reader` understands becomes explicit loops over vectors
+(`_loops`), and each run of those, with the copies and loops between them, becomes one dispatch (`_printer`). Usually
 that is the whole function. The others keep IREE's code, and IREE takes everything on to LLVM.
 """
 

@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from iree.compiler import ir
 
 from pinnion.export._kernels.expressions import BYTES, Affine, Buffer
-from pinnion.export._kernels.memory import Place
+from pinnion.export._kernels.planner import described, is_tensor
 from pinnion.export._kernels.reader import operations
-
-from ._fusion import described, is_tensor
+from pinnion.export._kernels.steps import Place
 
 _MOST_BINDINGS = 32  # IREE's limit for one dispatch; one is kept for scratch
 

@@ -6,14 +6,16 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from iree.compiler import ir
 
-from pinnion.export._kernels.expressions import BYTES, Buffer, Unsupported
-from pinnion.export._kernels.memory import Block, lay_out, remove_copies
-from pinnion.export._kernels.reader import operations, read
+from pinnion.export._kernels.expressions import BYTES, Affine, Argument, Buffer, Kernel, Unsupported
+from pinnion.export._kernels.memory import lay_out, lifetimes, remove_copies
+from pinnion.export._kernels.planner import Planner, callee, can_plan, hoist_constants, is_free, is_tensor
+from pinnion.export._kernels.reader import nested, operations, read, within
+from pinnion.export._kernels.steps import Block
 from pinnion.export._kernels.writer import Writer
 
 from ._call import Call
-from ._fusion import Callee, Fusion, callee, can_fuse, is_free, is_tensor, nested
 from ._loops import Loops, Machine
+from ._printer import Callee, Printer
 
 _KERNEL_STACK = 256 * 1024  # bytes
 _SCRATCH_ON_STACK = 256 * 1024  # IREE would allocate it, and fill it with zeros, in every call
@@ -26,6 +28,7 @@ class Executable:
         self.module, self.machine = module, machine
         self.name = f"{module.operation.attributes['sym_name'].value}_kernels"
         self.kernels: dict[str, Callee] = {}  # by the executable that each replaces
+        self.analysed: dict[str, Kernel] = {}
         self.functions: dict[str, str] = {}  # names, by text
         self.called: set[str] = set()
         self.entries: dict[str, str] = {}  # the dispatches' functions, and a declaration of the body of each
@@ -39,7 +42,7 @@ class Executable:
         for op in top:
             if op.name in ("util.func", "util.initializer"):
                 for block in op.regions[0].blocks:
-                    _hoist_constants(block, block)
+                    hoist_constants(block, block)
                     _import_buffers(block)
                     self._fuse(block)
         exports = "\n".join(
@@ -55,7 +58,7 @@ class Executable:
             ir.InsertionPoint(next(op for op in top if op.name == "flow.executable")).insert(ir.Operation.parse(text))
         left = {
             callee(op)
-            for op in _within([op for op in top if op.name != "flow.executable"])
+            for op in within([op for op in top if op.name != "flow.executable"])
             if op.name == "flow.dispatch"
         }
         for op in top:
@@ -78,11 +81,8 @@ class Executable:
 
     def _add_kernel(self, executable: ir.Operation) -> None:
         name = executable.attributes["sym_name"].value
-        functions = [function for op in nested(executable) if op.name == "builtin.module" for function in nested(op)]
         try:
-            if len(functions) != 1:
-                raise Unsupported
-            kernel = read(functions[0])
+            kernel = read(executable)
             loops = Loops(kernel, self.machine)
             for nest in kernel.nests:
                 loops.write(nest)
@@ -99,11 +99,12 @@ class Executable:
         apart = ', llvm.passthrough = ["noinline"]' * any(nest.sizes or nest.reduce for nest in kernel.nests)
         text = _function(arguments, _INTERNAL + apart, start.lines + loops.out.lines)
         # Dispatches that differ only in how they shape the same memory have the same text.
-        self.kernels[name] = Callee(self.functions.setdefault(text, functions[0].attributes["sym_name"].value), types)
+        self.kernels[name] = Callee(self.functions.setdefault(text, f"{name}_loops"), types)
+        self.analysed[name] = kernel
 
     def _fuse(self, block: ir.Block) -> None:
         for run in self._runs([op for op in operations(block) if not is_free(op)][:-1]):
-            if any(op.name == "flow.dispatch" for op in _within(run)):
+            if any(op.name == "flow.dispatch" for op in within(run)):
                 self._replace(run)
         for op in operations(block):
             for region in op.regions:
@@ -114,7 +115,7 @@ class Executable:
         """A run ends at an operation that cannot be fused, or that gives a scalar which the host needs."""
         start = 0
         for end, op in enumerate([*ops, None]):
-            if op is not None and can_fuse(op, self.kernels):
+            if op is not None and can_plan(op, self.kernels):
                 continue
             run, start = ops[start:end], end + 1
             needed = [value.owner.operation for value in _results(run) if not is_tensor(value)]
@@ -127,36 +128,36 @@ class Executable:
 
     def _replace(self, run: list[ir.Operation]) -> None:
         inputs, results = _inputs(run), _results(run)
-        call, fusion, block = Call(inputs, results), Fusion(self.kernels, self.machine), Block()
-        fusion.places |= {value: call.places[value] for value in inputs if is_tensor(value)}
-        fusion.scalars |= call.scalars
-        fusion.read(run, block)
+        call, planner, block = Call(inputs, results), Planner(self.analysed), Block()
+        planner.places |= {value: call.places[value] for value in inputs if is_tensor(value)}
+        planner.scalars |= {value: Argument(str(value.type), name) for value, name in call.scalars.items()}
+        planner.read(run, block)
         for value in results:
-            block.copy(fusion.place(value, block), call.places[value])
+            block.copy(planner.place(value, block), call.places[value])
         remove_copies(block)
 
-        offsets, size = lay_out(block)
+        (offsets, size), printer = lay_out(lifetimes(block)), Printer(self.kernels, self.machine)
         scratch, name = Buffer("%scratch", size, "i8"), f"{self.name}_{len(self.exports)}"
         for storage, offset in offsets.items():
-            fusion.scratch[storage] = Buffer(scratch.name, size, storage.type), offset // BYTES[storage.type]
+            printer.out.homes[storage] = Buffer(scratch.name, size, storage.type), Affine(offset // BYTES[storage.type])
         if size > _SCRATCH_ON_STACK:
             call.written.append(scratch)
         elif size:
-            fusion.out.allocate(scratch)
-        fusion.write(block)
+            printer.out.allocate(scratch)
+        printer.write(block)
 
         lines = ["%zero = arith.constant 0 : index"]
         lines += (line for buffer in call.read + call.written for line in _pointer_to_binding(buffer))
         scalars = {scalar: str(value.type) for value, scalar in call.scalars.items()}
         reads, writes = ({f"{b.name}_binding": "!stream.binding" for b in group} for group in (call.read, call.written))
         given = {b.name: "!llvm.ptr" for b in call.read + call.written} | scalars
-        text = _function(given, _INTERNAL, fusion.constants + fusion.out.lines)
+        text = _function(given, _INTERNAL, printer.out.lines)
         body, types = self.functions.setdefault(text, f"{name}_body"), ", ".join(given.values())
         lines.append(f"func.call @{body}({', '.join(given)}) : ({types}) -> ()")
         self.entries[body] = f"func.func private @{body}({types})"
         self.entries[name] = f"func.func @{name}{_function(reads | scalars | writes, _AS_WRITTEN, lines)}"
         self.exports.append(name)
-        self.called |= {body, *fusion.called}
+        self.called |= {body, *printer.called}
         call.put_in_place_of(run, f"@{self.name}::@{name}")
 
 
@@ -185,25 +186,8 @@ def _import_buffers(block: ir.Block) -> None:
             op.operands[0] = buffer.result
 
 
-def _hoist_constants(block: ir.Block, top: ir.Block) -> None:
-    """Moves constant tensors to the start of `top`, where they do not cut a run short."""
-    for op in list(operations(block)):
-        constant = op.name in ("arith.constant", "flow.tensor.constant") or "is_immutable" in op.attributes
-        if constant and op != (first := next(operations(top))):
-            op.move_before(first)
-        for region in op.regions:
-            for inner in region.blocks:
-                _hoist_constants(inner, top)
-
-
-def _within(ops: Sequence[ir.Operation]) -> Iterator[ir.Operation]:
-    for op in ops:
-        yield op
-        yield from _within(list(nested(op)))
-
-
 def _inputs(run: Sequence[ir.Operation]) -> list[ir.Value]:
-    ops = list(_within(run))
+    ops = list(within(run))
     defined = {value for op in ops for value in op.results}
     defined |= {value for op in ops for region in op.regions for block in region.blocks for value in block.arguments}
     used = dict.fromkeys(value for op in ops for value in op.operands if value not in defined)
@@ -211,5 +195,5 @@ def _inputs(run: Sequence[ir.Operation]) -> list[ir.Value]:
 
 
 def _results(run: Sequence[ir.Operation]) -> list[ir.Value]:
-    inside = set(_within(run))
+    inside = set(within(run))
     return [value for op in run for value in op.results if any(use.owner.operation not in inside for use in value.uses)]

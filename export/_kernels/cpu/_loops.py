@@ -23,11 +23,14 @@ from pinnion.export._kernels.expressions import (
     Store,
     ordered,
 )
+from pinnion.export._kernels.sums import can_split, in_parts
 from pinnion.export._kernels.writer import Position, Writer
 
 _BLOCK_BYTES = 192 * 1024  # of a product's left operand: well within a level 2 cache
 _LONGEST_EPILOGUE = 16  # operations; more are not worth a copy for each register
 _WORTH_MORE_CODE = 16384  # elements
+_LONGEST_SUM = 4096  # terms; only beyond this can the order of a sum depend on how many there are beside it
+_PARTS = 32
 _SLOW = ("math.", "arith.divf")
 
 
@@ -43,6 +46,15 @@ class Loops:
         self.kernel, self.machine, self.out = kernel, machine, Writer()
 
     def write(self, nest: Nest) -> None:
+        reduce = nest.reduce
+        if reduce and nest.terms > _LONGEST_SUM and nest.results < _PARTS / 4 and can_split(reduce):
+            parts = in_parts(nest, min(_PARTS, max(reduce.sizes.values())), self.kernel.allocate)
+            for part in parts:
+                self._write(part)
+        else:
+            self._write(nest)
+
+    def _write(self, nest: Nest) -> None:
         with self.out.scope():
             self.out.prepare(_invariant(nest), Position({}))
             if nest.reduce is None:

@@ -11,7 +11,6 @@ from pinnion.export._build import search
 
 WITHOUT_JAX = """
 import sys, numpy as np
-from pinnion.export._build import search
 from pinnion import runtime
 np.save(sys.argv[2], runtime.load(sys.argv[1], device=sys.argv[3])(np.load(sys.argv[2])))
 assert not {"jax", "jaxlib", "flax"} & set(sys.modules)

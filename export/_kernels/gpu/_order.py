@@ -1,0 +1,103 @@
+"""Puts steps in the order that their data needs and no more, so that there are few barriers and few launches."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from pinnion.export._kernels.expressions import BYTES
+from pinnion.export._kernels.steps import Assign, Block, Loop, Place, Step, Storage
+
+from ._jobs import Job, Spread, Team, Together
+from ._writer import THREADS, Gpu
+
+# What one block does in about the time of a launch: so many results for each thread, and so many terms in all.
+_RESULTS, _TERMS = 4, 128
+_IN_A_LOOP = 16  # times as much, since each turn would cost launches
+
+
+def within_a_block(block: Block) -> None:
+    """Groups the steps into `Together`s, each as early as it can be, unless waiting would save memory."""
+    steps, before = block.steps, _dependencies(block.steps)
+    levels: dict[Step, int] = {}
+    for step in steps:
+        levels[step] = max((levels[other] + 1 for other in before[step]), default=0)
+        for inner in step.blocks:
+            within_a_block(inner)
+    users, owned = _users(steps), set(block.owned)
+    latest = dict.fromkeys(steps, max(levels.values(), default=0))
+    for step in reversed(steps):
+        touched = {(place.root.storage, writes): place.size for place, writes in step.accesses()}
+        taken = sum(size * BYTES[s.type] for (s, writes), size in touched.items() if writes and s in owned)
+        dying = [s for s, writes in touched if not writes and s in owned]
+        kept = (s for s in dying if all(levels[user] < latest[step] for user in users[s] if user is not step))
+        if taken > sum(s.size * BYTES[s.type] for s in kept):
+            levels[step] = latest[step]
+        for other in before[step]:
+            latest[other] = min(latest[other], levels[step] - 1)
+    block.steps = [Together([step for step in steps if levels[step] == n]) for n in sorted(set(levels.values()))]
+
+
+def into_launches(block: Block, gpu: Gpu) -> None:
+    """Groups the steps into `Together`s of jobs, and loops of those for the host to run.
+
+    A large step gets many blocks, and so must end before the next begins. Small ones follow each other in one block.
+    """
+    steps, before = block.steps, _dependencies(block.steps)
+    small = {step for step in steps if _is_small(step)}
+    launches: dict[Step, int] = {}
+    chains: dict[Step, set[Step]] = {}
+    for step in steps:
+        launches[step] = max((launches[other] + (not {step, other} <= small) for other in before[step]), default=0)
+        if step in small:
+            chain = {step}.union(*(chains[other] for other in before[step] if launches[other] == launches[step]))
+            chains |= dict.fromkeys(chain, chain)
+    users, block.steps = _users(steps), []
+    for number in sorted(set(launches.values())):
+        jobs: list[Step] = []
+        for step in (step for step in steps if launches[step] == number):
+            if step in small:
+                body = Block([other for other in steps if other in chains[step]])
+                if step is body.steps[0]:
+                    body.owned = [s for s in block.owned if s in users and users[s] <= chains[step]]
+                    within_a_block(body)
+                    jobs.append(Team(body, gpu).run_on(1, block))
+            elif isinstance(step, Loop):
+                for inner in step.blocks:
+                    into_launches(inner, gpu)
+                block.steps.append(step)
+            else:
+                jobs.append(Spread(step) if isinstance(step, Assign) else step)
+        block.steps += [Together(jobs)] if jobs else []
+
+
+def _is_small(step: Step, scale: int = 1) -> bool:
+    if isinstance(step, Assign):
+        results = -(-step.nest.results // THREADS)
+        return results <= _RESULTS * scale and results * step.nest.terms <= _TERMS * scale
+    inner = (inner for block in step.blocks for inner in block.steps)
+    return not isinstance(step, Job) and all(_is_small(each, _IN_A_LOOP) for each in inner)
+
+
+def _dependencies(steps: list[Step]) -> dict[Step, set[Step]]:
+    """The earlier steps that each must follow."""
+    seen: defaultdict[Storage, list[tuple[Step, Place, bool]]] = defaultdict(list)
+    before: dict[Step, set[Step]] = {}
+    for step in steps:
+        accesses = {(place.root, writes) for place, writes in step.accesses()}
+        before[step] = {
+            other
+            for place, writes in accesses
+            for other, theirs, wrote in seen[place.storage]
+            if (writes or wrote) and place.overlaps(theirs)
+        }
+        for place, writes in accesses:
+            seen[place.storage].append((step, place, writes))
+    return before
+
+
+def _users(steps: list[Step]) -> dict[Storage, set[Step]]:
+    users: dict[Storage, set[Step]] = {}
+    for step in steps:
+        for place, _ in step.accesses():
+            users.setdefault(place.root.storage, set()).add(step)
+    return users
