@@ -19,7 +19,7 @@ from typing import Literal
 
 import pytest
 
-from ._build import CORE, NAMES, folder
+from ._build import CORE, NAMES, folder, home
 from ._counts import Counts, Launch
 
 __all__ = [
@@ -47,8 +47,12 @@ def activate() -> ctypes.CDLL:
 
 
 def environment() -> dict[str, str]:
-    """The variables to add for a child process to get the stand-ins."""
-    return {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(folder()), os.environ.get("LD_LIBRARY_PATH")]))}
+    """The variables that give child processes the stand-ins. A hip target runs only if it was built with them set."""
+    return {
+        "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(folder()), os.environ.get("LD_LIBRARY_PATH")])),
+        "IREE_TOOL_PATH": str(folder()),  # for a compiler that keeps the LLVM IR
+        "PINNION_CACHE": str(home()),  # which holds no module from another compiler
+    }
 
 
 @contextlib.contextmanager

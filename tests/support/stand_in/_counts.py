@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Launch:
+    """On HIP, instructions and bytes of global memory are not counted, and are 0."""
+
     name: str
     blocks: int
     threads: int  # in a block

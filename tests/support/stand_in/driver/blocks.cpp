@@ -42,6 +42,7 @@ Fibre fibres[1024], *running;
 void *scheduler;
 void (*kernel)(Thread *);
 Exchange exchanged;
+bool own_shared;
 
 char *reserve(size_t usable, size_t guard) {
     char *start = (char *)mmap(nullptr, usable + guard, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -66,7 +67,7 @@ void on_signal(int number, siginfo_t *signal, void *) {
     if (!in_kernel) return (void)sigaction(number, &host_actions[number], nullptr);  // it recurs, for the host
     size_t offset = (char *)signal->si_addr - running->thread.shared;
     if (signal->si_code == SI_KERNEL) fail(MISALIGNED_ADDRESS, "a misaligned or wild address in global memory");
-    if (offset >= SHARED_GUARD) fail(ILLEGAL_ADDRESS, "out of bounds in global memory");
+    if (offset >= SHARED_GUARD || own_shared) fail(ILLEGAL_ADDRESS, "out of bounds in global memory");
     if (offset >> 32) fail(MISALIGNED_ADDRESS, "a misaligned address in shared memory");
     fail(ILLEGAL_ADDRESS, "out of bounds in shared memory");
 }
@@ -171,7 +172,9 @@ void run(Device &device, const Launch &launch) {
     const Function &function = *launch.function;
     const char *name = function.name.c_str(), *orders[] = {"forwards", "backwards", "shuffled"};
     unsigned threads = launch.block[0] * launch.block[1] * launch.block[2];
-    size_t shared = function.signature->shared + launch.shared;
+    const Signature &signature = *function.signature;
+    size_t shared = signature.shared + launch.shared, margin = signature.own_shared ? 4096 : 0;
+    char *shared_start = signature.own_shared ?: shared_end - shared;
 
     // By default each launch draws its order. Taking them in turn would give one kernel of three the same every step.
     std::minstd_rand random(std::mt19937(launches++)());
@@ -180,10 +183,10 @@ void run(Device &device, const Launch &launch) {
     auto warps = ordered((threads + device.warp - 1) / device.warp, order, random);
     auto lanes = ordered(device.warp, order, random);
 
-    kernel = function.run;
+    kernel = function.run, own_shared = signature.own_shared;
     for (unsigned i = 0; i < threads; i++) {
         Thread &thread = fibres[i].thread = {{}, {}, {}, {}, i % device.warp, launch.parameters.data(),
-                                             shared_end - shared, ~device.tag, 0, 0, 0, barrier, exchange, trap};
+                                             shared_start, ~device.tag, 0, 0, 0, barrier, exchange, trap};
         locate(thread.tid, i, launch.block);
         std::copy_n(launch.block, 3, thread.ntid), std::copy_n(launch.grid, 3, thread.nctaid);
     }
@@ -197,8 +200,10 @@ void run(Device &device, const Launch &launch) {
         uint32_t place[3];
         locate(place, block, launch.grid);
         for (unsigned i = 0; i < threads; i++) std::copy_n(place, 3, fibres[i].thread.ctaid);
-        memset(shared_end - shared, -1, shared);
-        (function.signature->cooperates ? run_together : run_apart)(threads, warps, lanes);
+        memset(shared_start, -1, shared + margin);
+        (signature.cooperates ? run_together : run_apart)(threads, warps, lanes);
+        if (margin && memcmp(shared_start + shared, shared_start + shared + 1, margin - 1))
+            refuse(ILLEGAL_ADDRESS, "%s, block %u wrote out of bounds in shared memory", name, place[0]);
         for (unsigned i = 0; i < threads; i++) {
             const Thread &thread = fibres[i].thread;
             serial = std::max(serial, thread.instructions);

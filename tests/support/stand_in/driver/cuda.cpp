@@ -11,7 +11,9 @@
 // The same under both of its names.
 #define API_V2(name, ...) API(name, __VA_ARGS__) API(name##_v2, __VA_ARGS__)
 
-constexpr unsigned DEFAULT_SHARED = 48 << 10, MOST_SHARED = 227 << 10;
+namespace cuda {
+
+constexpr unsigned DEFAULT_SHARED = 48 << 10;
 static bool initialised;
 static thread_local Device *contexts[64];  // a stack, whose lowest place is empty
 static thread_local unsigned depth;
@@ -41,6 +43,7 @@ static void push(Device *context) {
 static const char *error_name(int error) {
 #define X(number, name, hip) if (error == number) return number ? "CUDA_ERROR_" #name : "CUDA_SUCCESS";
     ERRORS(X)
+#undef X
     throw INVALID_VALUE;
 }
 
@@ -56,8 +59,8 @@ static int attribute(int which) {
         case 16: return 132;                  // multiprocessors
         case 39: return 2048;                 // threads on each
         case 75: return 9;                    // the compute capability
-        case 81: return MOST_SHARED + 1024;   // of a multiprocessor
-        case 97: return MOST_SHARED;
+        case 81: return 228 << 10;            // of a multiprocessor
+        case 97: return cuda_devices->most_shared;
         case 19: case 41: case 83: case 89: case 113: case 115: return 1;  // mapped, unified, managed and pooled memory
         default: return 0;
     }
@@ -163,7 +166,7 @@ API(cuModuleUnload, (Module *module), finish(module->device); std::string().swap
 API(cuModuleGetFunction, (Function **out, Module *module, const char *name), *out = find(*module, name))
 API(cuFuncSetAttribute, (Function *function, int which, unsigned value),
     if (which != 8) return;  // the most dynamic shared memory
-    if (value > MOST_SHARED) throw INVALID_VALUE;
+    if (value > cuda_devices->most_shared) throw INVALID_VALUE;
     function->most_dynamic_shared = value)
 API(cuLaunchKernel,
     (Function *function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz, unsigned shared,
@@ -183,3 +186,5 @@ static void *address_of(const char *name) {
 }
 
 API_V2(cuGetProcAddress, (const char *name, void **out), *out = address_of(name))
+
+}  // namespace cuda

@@ -5,8 +5,8 @@
 #include <cstdio>
 #include <cstdlib>
 
-Device cuda_devices[] = {{0, 1ull << 56, 32}, {1, 1ull << 57, 32}};
-Device hip_devices[] = {{0, 1ull << 58, 64}, {1, 1ull << 59, 64}};
+Device cuda_devices[] = {{0, 1ull << 56, 32, 227 << 10}, {1, 1ull << 57, 32, 227 << 10}};
+Device hip_devices[] = {{0, 1ull << 58, 64, 64 << 10}, {1, 1ull << 59, 64, 64 << 10}};
 std::recursive_mutex turn;
 
 const char *setting(const char *name, const char *otherwise) { return getenv(name) ?: otherwise; }

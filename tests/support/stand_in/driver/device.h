@@ -53,7 +53,7 @@ struct Mark {
 struct Device {
     int ordinal;
     Address tag;  // a high bit, set in its addresses, so that the host faults on them
-    unsigned warp;
+    unsigned warp, most_shared;
     size_t used = 0;
     Error fault = SUCCESS;  // a kernel's, which every later call returns
     std::deque<Stream> streams = {{*this, false}};  // the first is the null stream

@@ -14,8 +14,8 @@ static size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / un
 static char *host(Address address) { return (char *)(address & ~TAGS); }
 static bool on_device(Memory kind) { return kind == Memory::device || kind == Memory::managed; }
 
-// Device memory is aligned only as the widest access needs, so that less fits between its end and the guard.
-static size_t padded(size_t size, Memory kind) { return round_up(size, kind == Memory::device ? 16 : 256); }
+// Device memory is aligned only as much as IREE assumes, so that less fits between its end and the guard.
+static size_t padded(size_t size, Memory kind) { return round_up(size, kind == Memory::device ? 64 : 256); }
 
 size_t capacity() { return strtoull(setting("STAND_IN_MEMORY", "17179869184"), nullptr, 10); }
 

@@ -50,6 +50,8 @@ void launch(Stream &stream, Launch launch, void **parameters) {
     if (launch.shared > function.most_dynamic_shared)
         refuse(INVALID_VALUE, "%s asks for %u bytes of dynamic shared memory, and is allowed %u", name, launch.shared,
                function.most_dynamic_shared);
+    if (signature.shared + launch.shared > device.most_shared)
+        refuse(INVALID_VALUE, "%s needs more shared memory than the device has", name);
     if (signature.parameters && !parameters) refuse(NOT_SUPPORTED, "%s must get its parameters one by one", name);
     launch.parameters.resize(signature.parameters);
     for (unsigned i = 0; i < signature.parameters; i++) memcpy(&launch.parameters[i], parameters[i], signature.sizes[i]);

@@ -8,6 +8,7 @@ typedef struct {
     uint32_t cooperates;   /* whether it has a barrier or an exchange */
     uint32_t parameters;
     uint8_t sizes[512];
+    char *own_shared; /* if its shared memory must be at a fixed address, with no guard pages */
 } Signature;
 
 typedef struct {
