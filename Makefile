@@ -13,7 +13,7 @@ export PATH := $(BIN):$(PATH)
 # Python compiles the modules that are used, once. That is far quicker than pip compiling them all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint format install install-dev clean
+.PHONY: demo gpu-bundle test test-all lint format install install-dev clean
 
 ## Export the Poisson PINN for CPU, CUDA and HIP, train it without JAX, print its error and plot it.
 demo: install
@@ -21,6 +21,10 @@ demo: install
 	"$(BIN)/pinnion" train $(DEMO) --seconds 10
 	"$(BIN)/python" examples/poisson_error.py $(DEMO)
 	"$(BIN)/pinnion" plot $(DEMO) -o $(DEMO).png
+
+## Write build/gpu-bundle, which checks and times pinnion on a GPU machine: make gpu-bundle ARGS="--target hip:gfx942".
+gpu-bundle: install
+	"$(BIN)/python" benchmarks/gpu_bundle.py $(ARGS)
 
 ## The tests, less the slow ones. ARGS goes to pytest: make test ARGS="-k tables".
 test: install-dev
