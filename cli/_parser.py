@@ -18,6 +18,8 @@ example:
 `pinnion COMMAND --help` describes a command."""
 
 _TARGETS = "cpu, cpu:NAME, cuda, cuda:sm_XX, hip, hip:gfxXXX, vulkan, native, native:CPU or inline; may be repeated"
+_KERNELS = ("pinnion", "iree")
+_WHOSE = "whose kernels the cuda and hip targets run"
 _DATA = "a .npy file, a .npz file or a text table"
 
 
@@ -92,6 +94,7 @@ def _export(sub: argparse.ArgumentParser) -> None:
     )
     sub.add_argument("-o", "--output", type=Path, metavar="FOLDER", help="the artifact (default: artifacts/SCRIPT)")
     sub.add_argument("--target", action="extend", type=_list, help=f"{_TARGETS} (default: cpu)")
+    sub.add_argument("--kernels", choices=_KERNELS, default="pinnion", help=f"{_WHOSE} (default: pinnion)")
     sub.add_argument("--tune", action="store_true", help="time several compiler settings here, and keep the fastest")
     sub.add_argument("--overwrite", action="store_true", help="replace an artifact even if it has been trained")
 
@@ -128,6 +131,7 @@ def _plot(sub: argparse.ArgumentParser) -> None:
 
 def _rebuild(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("--target", action="extend", type=_list, help=f"a target to add: {_TARGETS}")
+    sub.add_argument("--kernels", choices=_KERNELS, help=f"{_WHOSE} (default: as it was built)")
 
 
 def _json(sub: argparse.ArgumentParser) -> None:

@@ -34,7 +34,9 @@ def run(options: argparse.Namespace) -> None:
         print(line, flush=True)
     output = options.output or Path("artifacts", Path(script).stem if is_file else script.rpartition(".")[2])
     targets = options.target or ["cpu"]
-    export.build(program, output, targets=targets, overwrite=options.overwrite, tune=options.tune)
+    export.build(
+        program, output, targets=targets, overwrite=options.overwrite, tune=options.tune, kernels=options.kernels
+    )
     print(f"Exported {output}")
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pinnion.runtime.format import checkpoint
-from pinnion.runtime.format.artifact import check_files, read_manifest
+from pinnion.runtime.format.artifact import check_files, read_kernels, read_manifest
 from pinnion.runtime.format.history import unpack
 from pinnion.runtime.format.manifest import HISTORY, STATE, STEP, Array
 
@@ -42,6 +42,11 @@ def _facts(folder: Path) -> dict[str, Any]:
             for name, entry in manifest.entries.items()
         },
         "targets": {target.name: list(target.files) for target in manifest.targets},
+        "left_to_iree": {
+            target.name: read_kernels(folder, manifest, target).left_to_iree
+            for target in manifest.targets
+            if target.backend in ("cuda", "hip")
+        },
         "state": _shapes(manifest.state),
         "weights": sum(math.prod(array.shape) for name, array in manifest.state.items() if name.startswith("params/")),
         "steps": steps,
@@ -67,6 +72,7 @@ def _text(facts: Mapping[str, Any]) -> str:
         },
         "targets": {name: " ".join(files) for name, files in facts["targets"].items()}
         or {"none": "add one with `pinnion rebuild --target`"},
+        **{f"left to IREE's kernels on {name}": left for name, left in facts["left_to_iree"].items() if left},
         f"state ({facts['weights']:,} weights" + f", and {others} other arrays" * bool(others) + ")": weights,
     }
     if facts["steps"] is not None:

@@ -12,6 +12,6 @@ def run(options: argparse.Namespace) -> None:
     read_manifest(options.artifact)  # a wrong path need not wait for the compiler
     with Progress("importing the compiler"):
         from pinnion import export
-    export.rebuild(options.artifact, options.target)
+    export.rebuild(options.artifact, options.target, kernels=options.kernels)
     targets = ", ".join(target.name for target in read_manifest(options.artifact).targets)
     print(f"Rebuilt {options.artifact} for {targets or 'no targets'}")
