@@ -145,6 +145,17 @@ def test_a_missing_package_says_what_to_install(supervised, missing, command, re
     assert remedy in message and "Traceback" not in message
 
 
+def test_the_choice_of_gpu_kernels_is_kept_and_shown():
+    Path("double.py").write_text(
+        "from pinnion import export\nprogram = export.inference(lambda x: 2 * x, {'x': export.fixed(4)})"
+    )
+    pinnion("export", "double.py", "-o", "net", "--target", "cuda:sm_80", "--kernels", "iree")
+    pinnion("rebuild", "net")
+    assert "on cuda:sm_80\n  predict  IREE's kernels were asked for" in pinnion("inspect", "net").out
+    pinnion("rebuild", "net", "--kernels", "pinnion")
+    assert json.loads(pinnion("inspect", "net", "--json").out)["left_to_iree"] == {"cuda:sm_80": {}}
+
+
 def test_inspect_verify_devices_and_plot(supervised, device):
     shutil.copytree(supervised, "net")
     np.savez("data.npz", **small_programs.samples(8))

@@ -1,7 +1,8 @@
 """One JAX function, taken through the stages of a build that change its code, and compared with `jax.jit`."""
 
 import contextlib
-import functools
+import dataclasses
+import hashlib
 import tempfile
 from pathlib import Path
 
@@ -12,13 +13,9 @@ import pytest
 
 from pinnion.export import _legalise
 from pinnion.export._compile import compiler, stablehlo
-from pinnion.export._targets import names
-from pinnion.runtime._devices.choosing import parse
-from pinnion.runtime._devices.hal import HalDevice
-from pinnion.runtime._devices.hal_module import HalModule
-from pinnion.runtime.format.manifest import Function, Target
-
-opened_through_iree = functools.cache(HalDevice)
+from pinnion.export._targets import gpu, names
+from pinnion.runtime import PinnionError, trial
+from pinnion.runtime.format.manifest import Array, Entry, Function, Manifest, Stage, Target
 
 
 def stored(function):
@@ -38,31 +35,47 @@ def is_wide(arguments):
     return any(argument.dtype.itemsize == 8 for argument in arguments)
 
 
+def load(folder, manifest, device, target):
+    """The first architecture that the device takes. CUDA and HIP get pinnion's kernels, as in a build."""
+    for name in (candidates := names.expand([target])):
+        if not name.startswith(("cuda", "hip")):
+            ((_, function),) = manifest.functions("gpu")
+            code = compiler.run(stablehlo.read(folder, function), names.flags(name)[0])
+            return trial.Module(trial.open_device(device), Target(name, ()), code)
+        built, contents, _ = gpu.build(name, folder, manifest, own_kernels=True)
+        for file, content in zip(built.files, contents, strict=True):
+            (folder / file).parent.mkdir(exist_ok=True)
+            (folder / file).write_bytes(content)
+        checksums = {file: hashlib.sha256((folder / file).read_bytes()).hexdigest() for file in built.files}
+        with contextlib.suppress(*[PinnionError] * (name != candidates[-1])):
+            return trial.open_module(
+                folder, dataclasses.replace(manifest, targets=(built,), checksums=checksums), device
+            )
+    raise AssertionError(f"{target} names no architecture")
+
+
 def call(function, arguments, device, target=None):
     """The results of the compiled function, by name. It must leave its arguments as they were."""
-    backend, index = parse(device)
+    backend, _ = trial.parse(device)
     if backend == "vulkan" and is_wide(arguments):
         pytest.skip("the vulkan target is float32")
     with jax.enable_x64(is_wide(arguments)):
         jaxpr, shapes = jax.make_jaxpr(stored(function), return_shape=True)(*arguments)
-    main = Function("main", tuple(map(str, range(len(arguments)))), tuple(shapes), ("cpu",), 0, 0)
+    inputs = {str(index): Array(argument.shape, argument.dtype.name) for index, argument in enumerate(arguments)}
+    values = {name: Array(shape.shape, shape.dtype.name) for name, shape in shapes.items()}
+    main = Function("main", tuple(f"input/{k}" for k in inputs), tuple(f"value/{k}" for k in values), ("gpu",))
+    entry = Entry(inputs, values, (Stage("main", "once", (main,)),), values, "dict")
     with tempfile.TemporaryDirectory() as folder:
         stablehlo.write(Path(folder), main, _legalise.lower(jaxpr))
-        text = stablehlo.read(Path(folder), main)
-    opened = opened_through_iree(backend, index or 0)
-    views = [opened.upload(np.array(argument, order="C")) for argument in arguments]
-    for name in names.expand([target or backend]):
-        code = compiler.run(text, names.flags(name)[0])
-        with contextlib.suppress(RuntimeError, ValueError):  # a GPU's driver refuses code for another kind
-            context = HalModule(opened, Target(name, ()), code).acquire()
-            break
-    results = context.call(main, dict(zip(main.inputs, views, strict=True)), (0, 1)).values()
-    for view, argument in zip(views, arguments, strict=True):
-        np.testing.assert_array_equal(opened.peek(view, argument.shape, argument.dtype), argument, "argument changed")
-    return {
-        name: opened.peek(view, shape.shape, shape.dtype).copy()
-        for (name, shape), view in zip(shapes.items(), results, strict=True)
-    }
+        module = load(Path(folder), Manifest("test", {}, {"main": entry}), device, target or backend)
+    opened = module.device
+    with opened.turn:
+        given = [opened.upload(np.array(argument, order="C")) for argument in arguments]
+        results = module.acquire().call(main, dict(zip(main.inputs, given, strict=True)), (0, 1))
+        for memory, argument in zip(given, arguments, strict=True):
+            after = opened.peek(memory, argument.shape, argument.dtype)
+            np.testing.assert_array_equal(after, argument, "argument changed")
+        return {name: opened.peek(results[f"value/{name}"], a.shape, a.dtype).copy() for name, a in values.items()}
 
 
 def assert_close(got, want, roundings, name=""):

@@ -1,0 +1,47 @@
+"""`make gpu-bundle`, at a small size, and its script on the stand-in CUDA driver."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from support import ROOT
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("stand_in")]
+
+
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bundle")
+    script, artifacts = ROOT / "benchmarks" / "gpu_bundle.py", ["poisson", "burgers", "mlp", "trainer"]
+    subprocess.run([sys.executable, script, "--small", "-o", folder, *artifacts], check=True)
+    return folder
+
+
+def run(folder, *arguments, **variables):
+    command = [sys.executable, "run.py", "--small", "--patience", "900", *arguments]
+    return subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
+
+
+def test_every_part_passes_and_agrees_with_jax_and_gives_no_times(bundle):
+    done = run(bundle, PINNION_PEERS_ON_CPU="1")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("6 of 6 contract checks pass") == 2
+    assert len(re.findall(r"^(Gauss-Newton|Adam) step.*(\| +ran ?){4}", done.stdout, re.MULTILINE)) == 2
+    assert "no times are given" in done.stdout and "shared bytes" in done.stdout
+
+
+def test_a_peer_with_no_gpu_is_left_out(bundle):
+    done = run(bundle, "predict", "--no-iree")
+    assert done.returncode == 0 and "jax has no GPU here" in done.stdout, done.stdout + done.stderr
+
+
+def test_a_part_that_fails_does_not_stop_the_rest(bundle):
+    state = bundle / "artifacts" / "pinnion" / "burgers" / "state.safetensors"
+    hidden = state.rename(bundle / "hidden")
+    done = run(bundle, "adam", "predict", "--no-iree", "--no-peers")
+    hidden.rename(state)
+    assert done.returncode == 1
+    assert "FAILED adam" in done.stdout and "predict, 137 device rows" in done.stdout
