@@ -1,0 +1,162 @@
+"""pinnion's GPU kernels against JAX and SciPy, on the stand-in drivers. A build that leaves anything to IREE fails."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.linalg
+
+from pinnion import export, runtime
+from support.kernel_cases import PRODUCTS, SCHEDULES, normal
+
+pytestmark = pytest.mark.filterwarnings("error:.*IREE's kernels")
+slow = pytest.mark.slow
+
+
+@pytest.fixture(params=["cuda", pytest.param("hip", marks=slow)])
+def load(request, stand_in, build):
+    target = {"cuda": "cuda", "hip": "hip:gfx90a"}[request.param]
+    return lambda program: runtime.load(build(program, targets=[target]), device=request.param)
+
+
+def check(load, cases, declare=lambda array: export.fixed(*array.shape, dtype=array.dtype)):
+    arguments, tree = jax.tree.flatten([given for _, given in cases.values()])
+
+    def function(*arguments):
+        results = [f(*own) for (f, _), own in zip(cases.values(), tree.unflatten(arguments), strict=True)]
+        return {f"y{n}_{k}": y for n, result in enumerate(results) for k, y in enumerate(jax.tree.leaves(result))}
+
+    found = load(export.inference(function, {f"x{n}": declare(a) for n, a in enumerate(arguments)}))(*arguments)
+    with jax.enable_x64(any(argument.dtype == "float64" for argument in arguments)):
+        answers = jax.jit(function)(*arguments)
+    for name, expected in jax.tree.map(np.asarray, answers).items():
+        error = 50 * np.finfo(expected.dtype).eps * abs(expected).max() if expected.dtype.kind == "f" else 0
+        np.testing.assert_allclose(found[name], expected, 0, error, err_msg=list(cases)[int(name[1:].split("_")[0])])
+
+
+def test_matrix_products(load):
+    check(load, PRODUCTS)
+
+
+def test_loops_copies_and_reductions(load):
+    check(load, SCHEDULES)
+
+
+@slow
+def test_work_too_large_for_one_block(load):
+    def relax(u):
+        def turn(carry):
+            return (jnp.roll(carry[0], 1, 0) + carry[0].T) / 2, carry[1] + 1
+
+        return jax.lax.while_loop(lambda carry: carry[1] < 2 + (carry[0].max() > 0), turn, (u, 0))
+
+    cases = {
+        "while": (relax, normal((150, 150))),
+        "scan": (
+            lambda x, w: jax.lax.scan(lambda h, r: (jnp.tanh(h @ w + r), h), x[0], x),
+            normal((3, 700, 40), (40, 40)),
+        ),
+        "cond": (lambda x: [jax.lax.cond(v > 0, jnp.flip, jnp.sin, x) for v in (x[0], -x[0])], normal(30011)),
+        "sums of a prime length": (lambda x: (x.sum(), x.min(), (x < 4).all(), (x > 0).sum()), normal(300007)),
+        "sums over two axes": (lambda x: ((x * x).sum((0, 2)), x.max((0, 1))), normal((101, 7, 103))),
+        "a weight gradient": (lambda x, g: x.T @ g, normal((5003, 64), (5003, 33))),
+        "a convolution": (lambda x, w: jax.lax.conv(x, w, (2, 1), "SAME"), normal((2, 5, 21, 19), (12, 5, 3, 3))),
+    }
+    check(load, cases)
+
+
+@slow
+@pytest.mark.parametrize("seed", range(2))
+def test_products_of_random_shapes(load, seed):
+    random, cases = np.random.default_rng(seed), {}
+    for _ in range(10):
+        size = dict(zip("mnk", np.exp(random.uniform(0, 6, 3)).astype(int).tolist(), strict=True))
+        left, right, result = (random.choice([pair, pair[::-1]]) for pair in ("mk", "kn", "mn"))
+        form, dtype = f"{left},{right}->{result}", random.choice(["float32", "float64"])
+        arguments = normal(*([size[axis] for axis in axes] for axes in (left, right, result)), dtype=dtype)
+        cases[f"{form} {size} {dtype}"] = lambda a, b, c, form=form: c - jnp.einsum(form, a, b), arguments
+    check(load, cases)
+
+
+def test_a_block_runs_a_whole_model_on_its_rows(load):
+    w, v = normal((7, 33), (33, 33))
+
+    def recurrent(x):
+        def level(hidden, inputs):
+            return (jnp.tanh(inputs @ w + hidden @ v.T / 9),) * 2
+
+        return jax.lax.scan(level, jnp.zeros((len(x), 33), "f"), x.swapaxes(0, 1))[1].swapaxes(0, 1)
+
+    def newton(a):  # each row stops by itself
+        return jax.lax.while_loop(lambda x: abs(x * x - a) > 1e-3, lambda x: (x + a / x) / 2, a + 1)
+
+    cases = {
+        "recurrent": (recurrent, normal((203, 5, 7))),
+        "while": (lambda a: jax.vmap(newton)(abs(a)), normal(203)),
+        "normalised": (lambda x: (jax.nn.softmax(x), jax.nn.standardize(x), (x > 1).any(1)), normal((203, 17))),
+    }
+    check(load, cases, lambda array: export.rows(*array.shape[1:]))
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype"),
+    [
+        (70, "float64"),
+        *(pytest.param(*case, marks=slow) for case in [(5, "float32"), (64, "float64"), (333, "float32")]),
+    ],
+)
+def test_cholesky_and_its_solves(load, stand_in, size, dtype):
+    def function(a, b):
+        factor, solve = jax.lax.linalg.cholesky(a, symmetrize_input=False), jax.scipy.linalg.solve_triangular
+        solved = {
+            f"{kind}{trans}": solve(m, b, trans, kind == "lower")
+            for kind, m in [("lower", factor), ("upper", factor.T)]
+            for trans in "NT"
+        }
+        return {"factor": factor, **solved}
+
+    root, b = normal((size, size), (size, 3), dtype=dtype)
+    a, close = root @ root.T / size + np.eye(size, dtype=dtype), {"atol": 100 * np.finfo(dtype).eps, "rtol": 0}
+    net = load(
+        export.inference(
+            function, {"a": export.fixed(size, size, dtype=dtype), "b": export.fixed(size, 3, dtype=dtype)}
+        )
+    )
+    lower, results = scipy.linalg.cholesky(a.astype(float), lower=True), []
+    for order in ("forwards", "backwards", "shuffled"):
+        with stand_in.order(order), stand_in.counted() as counts:
+            results.append(net(np.where(np.tri(size), a, np.nan), b))  # it must not read above the diagonal
+        assert len(counts.launches) <= size / 32 + 10
+        np.testing.assert_equal(results[-1], results[0])
+    np.testing.assert_allclose(results[0]["factor"], lower, **close)
+    for name, matrix in {"lowerN": lower, "lowerT": lower.T, "upperN": lower.T, "upperT": lower}.items():
+        np.testing.assert_allclose(results[0][name], np.linalg.solve(matrix, b), **close, err_msg=name)
+    for bad in (0, size // 2, size - 1):
+        failed = net(a - 9 * np.diag(np.arange(size) == bad), b)["factor"]
+        np.testing.assert_array_equal(failed, np.where(np.tri(size), np.nan, 0))
+
+
+def test_what_has_no_kernel_is_left_to_iree_with_a_warning(stand_in, build):
+    program = export.inference(lambda x: jnp.argmax(x, 1), {"x": export.rows(5)})
+    with pytest.warns(UserWarning, match=r"On cuda:sm_80, predict_\d+ runs on IREE's kernels.*no kernel for"):
+        net = runtime.load(build(program, targets=["cuda"]), device="cuda")
+    (x,) = normal((70, 5))
+    np.testing.assert_array_equal(net(x), x.argmax(1))
+
+
+def test_irees_kernels_can_be_chosen_and_a_rebuild_keeps_the_choice(stand_in, tmp_path):
+    def kernels_run():
+        net = runtime.load(path, device="cuda")
+        with stand_in.counted() as counts:
+            np.testing.assert_array_equal(net([[1, 2]]), [[2, 4]])
+        return {"iree" if "dispatch" in launch.name else "pinnion" for launch in counts.launches}
+
+    program = export.inference(lambda x: 2 * x, {"x": export.rows(2)})
+    path = export.build(program, tmp_path / "net", targets=["cuda"], kernels="iree")
+    assert kernels_run() == {"iree"}
+    export.rebuild(path)
+    assert kernels_run() == {"iree"}
+    export.rebuild(path, kernels="pinnion")
+    assert kernels_run() == {"pinnion"}
+    with pytest.raises(runtime.PinnionError, match="`kernels` must be 'pinnion' or 'iree', not 'mine'"):
+        export.rebuild(path, kernels="mine")
