@@ -3,23 +3,34 @@
 import re
 import shutil
 import subprocess
+from pathlib import Path
+
+import pytest
 
 from pinnion.export import _legalise
 from pinnion.export._compile import compiler, stablehlo
-from pinnion.export._targets import names
+from pinnion.export._targets import gpu
 from pinnion.export._trace import tracing
 from pinnion.export._trace.bookkeeping import with_bookkeeping
 
 LOWER_PRECISION = re.compile(r"tf32|xf32|bf16|[._]f16|fp8|bf8")
 
 
-def assert_sound(program, target, folder, assemblers=()):
+def assert_sound(program, target, folder, assemblers=(), kernels="pinnion"):
     """Compile for `target` as a build does. The kernels assemble, lack no symbol, and keep their precision."""
-    traced = tracing.trace(with_bookkeeping(program), "net", ["gpu"])
+    traced, invoke = tracing.trace(with_bookkeeping(program), "net", ["gpu"]), compiler.invoke
     for function in traced.functions.values():
         stablehlo.write(folder, function.function, _legalise.lower(function.jaxpr))
-    dump = [f"--iree-hal-dump-executable-{what}-to={folder}" for what in ("binaries", "intermediates")]
-    compiler.invoke(stablehlo.link(folder, traced.manifest, "gpu"), [*names.flags(target)[0], *dump])
+
+    def dumping(text, flags, **options):
+        kinds = [kind for kind in ("binaries", "intermediates") if kind not in " ".join(flags)]
+        return invoke(text, [*flags, *(f"--iree-hal-dump-executable-{kind}-to={folder}" for kind in kinds)], **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiler, "invoke", dumping)
+        patch.setenv("PINNION_CACHE", str(folder / "cache"))
+        built, contents, _ = gpu.build(target, folder, traced.manifest, kernels == "pinnion")
+    (folder / Path(built.files[1]).name).write_bytes(contents[1])
     backend, _, architecture = target.partition(":")
     listings = sorted(folder.glob("*.ptx" if backend == "cuda" else "*.rocmasm"))
     assert listings
@@ -29,8 +40,8 @@ def assert_sound(program, target, folder, assemblers=()):
     if backend == "cuda":
         assert ".extern .func" not in assembly
         for path in listings if shutil.which("ptxas") else ():
-            for gpu in (architecture, *assemblers):
-                subprocess.run(["ptxas", "-O0", f"-arch={gpu}", path, "-o", folder / "cubin"], check=True)
+            for chip in (architecture, *assemblers):
+                subprocess.run(["ptxas", "-O0", f"-arch={chip}", path, "-o", folder / "cubin"], check=True)
     else:
         binaries = sorted(folder.glob("*.hsaco"))
         assert binaries

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from support.legalise_compare import assert_as_jax, call
+from support.legalise_compare import assert_as_jax, assert_close, call
 
 # name: (JAX's, the reference, the most that it may be off in units of the last place). docs/targets.md has this table.
 UNARY = {
@@ -105,5 +105,14 @@ def test_the_error_function_and_its_relatives(device):
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_the_functions_that_jax_composes_from_these(device, dtype):
-    names = ["erf", "erfc", "erf_inv", "asin", "acosh", "atanh", "cosh", "exp2", "bessel_i0e", "bessel_i1e"]
+    names = ["erf", "erfc", "erf_inv", "asin", "acosh", "cosh", "exp2", "bessel_i0e", "bessel_i1e"]
     composed([*names, "lgamma", "digamma", *(["log2"] if hasattr(lax, "log2") else [])], dtype, device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_atanh(device, dtype):
+    """Against NumPy, since JAX's own is off by 29 roundings near 0.42 in float64."""
+    x = np.concatenate([SPECIAL, np.linspace(-0.999, 0.999, 101), np.geomspace(1e-6, 26, 100)]).astype(dtype)
+    with np.errstate(all="ignore"):
+        assert_close(call(lax.atanh, [x], device)[""], np.arctanh(x), 16)

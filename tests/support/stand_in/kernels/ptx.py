@@ -98,6 +98,8 @@ class _Function:
         self.kernel = kernel
         self.counts: Counter[str] = Counter()  # of the basic block so far
         self.declared: dict[str, str] = {}  # the type of a register, or of all that have a prefix
+        self.tables: dict[str, list[str]] = {}  # for indexed branches, by the label before each
+        self.label = ""
         self.registers: dict[str, str] = {}  # the C type of each that is used
         # A register has only a width. C is much faster if those that hold floats are declared as such.
         arithmetic = re.findall(r"\b(?:add|sub|mul|fma|div|neg|selp)[.\w]*\.f(?:32|64)\s([^;]*);", body)
@@ -124,13 +126,14 @@ class _Function:
         if text in "{}":
             return text
         if text.endswith(":"):
+            self.label = text[:-1]
             return f"{self.tally()}{_identifier(text[:-1])}:;"
         if text.startswith("."):
             return self.declaration(text)
         negated, guard, opcode, rest = re.fullmatch(r"(?:@(!?)(\S+)\s+)?([\w.:]+)\s*(.*)", text, re.S).groups()
         self.counts["instructions"] += 1
         words = opcode.split(".")
-        before = self.tally() if guard or words[0] in ("bra", "ret", "exit") else ""
+        before = self.tally() if guard or words[0] in ("bra", "brx", "ret", "exit") else ""
         try:
             code = self.instruction(words, [operand.strip() for operand in _OPERAND.findall(rest)])
         except (KeyError, ValueError, IndexError):
@@ -149,6 +152,8 @@ class _Function:
                 self.addresses[name] = f"(u64){_identifier(name)}"
                 return _array(variables[0])
             self.kernel.variables[name] = variables[0]
+        elif text.startswith(".branchtargets"):
+            self.tables[self.label] = text.replace(",", " ").split()[1:]
         elif not text.startswith(".pragma"):
             raise Untranslatable(f"unknown directive: {text}")
         return ""
@@ -190,6 +195,9 @@ class _Function:
         match words:
             case ["bra", *_]:
                 return f"goto {_identifier(operands[0])};"
+            case ["brx", "idx", *_]:
+                cases = (f"case {n}: goto {_identifier(label)};" for n, label in enumerate(self.tables[operands[1]]))
+                return f"switch ({self.get(operands[0], 'u32')}) {{ {' '.join(cases)} default: t->trap(); }}"
             case ["ret" | "exit"]:
                 return "goto end;"
             case ["trap"]:
