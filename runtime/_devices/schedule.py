@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import itertools
 import operator
-import struct
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import addressof, c_int32, c_uint, c_uint64, c_void_p
 from typing import Any, NamedTuple
@@ -110,11 +109,11 @@ class Scheduled:
         any_rows: bool,
     ) -> None:
         self._outputs = Outputs(gpu, function, arrays)
+        self._work_at = function.inputs.index(WORK) if WORK in function.inputs else None
         self._inputs = tuple(slot for slot in function.inputs if slot != WORK)
-        places = ["8x" if slot == WORK else "Q" for slot in (*function.inputs, *function.outputs)]
-        self._write = struct.Struct("".join(places)).pack_into  # much quicker than assigning to the table
-        self._launches = Launches(gpu, schedule.steps, len(places) + 2, kernel)
-        self._launches.table[len(places) :] = [scratch[0], constants[0]]
+        self._count = len(function.inputs) + len(function.outputs)
+        self._launches = Launches(gpu, schedule.steps, self._count + 2, kernel)
+        self._launches.table[self._count :] = [scratch[0], constants[0]]
         self._scratch = scratch
         self._tile = function.rows if any_rows else 0
         self._most_blocks = next((step.blocks for step in schedule.steps if isinstance(step, Launch)), 0)
@@ -123,7 +122,11 @@ class Scheduled:
         self, slots: Mapping[str, Span], work: tuple[int, int], into: dict[str, Span] | None
     ) -> dict[str, Span]:
         launches, outputs = self._launches, self._outputs(into)
-        self._write(launches.table, 0, *[slots[slot][0] for slot in self._inputs], *map(_address, outputs.values()))
+        addresses = [slots[slot][0] for slot in self._inputs]
+        if self._work_at is not None:
+            addresses.insert(self._work_at, 0)
+        addresses += map(_address, outputs.values())
+        launches.table[: self._count] = addresses
         launches.work[:] = work
         if self._tile:
             launches.set_blocks(min(-(-work[0] // self._tile), self._most_blocks))
