@@ -15,6 +15,7 @@ from pathlib import Path
 
 from iree.compiler.tools.binaries import find_tool
 
+from pinnion.export._compile import vulkan
 from pinnion.export._kernels import cpu
 from pinnion.runtime import PinnionError
 from pinnion.runtime.support.files import cache_folder, remember
@@ -86,6 +87,8 @@ def _cached(text: str, flags: Sequence[str], make: Callable[[str], bytes]) -> by
 def invoke(text: str, flags: Sequence[str], *, log: str = "last") -> bytes:
     """`run` with no cache."""
     iree = functools.partial(_iree, text=text, log=log)
+    if vulkan.FLAG in flags:
+        return vulkan.compile(text.encode(), flags, iree)
     try:
         return cpu.compile(text.encode(), flags, iree) if _own_kernels(flags) else iree(text.encode(), flags)
     except cpu.InvalidModule as error:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from pinnion.export._compile import cpus, tuning
+from pinnion.export._compile import cpus, tuning, vulkan
 from pinnion.runtime import PinnionError
 from pinnion.runtime.format.manifest import Family
 
@@ -74,7 +74,7 @@ def flags(target: str, metadata: Mapping[str, Any] | None = None) -> list[list[s
         return [[device, f"--iree-cuda-target=sm_{max(known for known in _PTX if known <= version)}"]]
     if backend == "hip":
         return [[device, f"--iree-rocm-target={architecture}"]]
-    return [[f"--iree-hal-target-device={_VULKAN}"]]
+    return [[f"--iree-hal-target-device={_VULKAN}", vulkan.FLAG]]
 
 
 def require_types(target: str, module: str) -> None:

@@ -97,3 +97,17 @@ def test_vulkan_runs_with_narrow_and_wide_integers(require):
         return jnp.where(flags, flags.cumsum(), -1), ~flags, jax.random.bits(jax.random.wrap_key_data(key), (3, 5))
 
     assert_as_jax(program, np.uint8(normal(2048) > 0), np.uint32([1, 2]), device=require(device="vulkan"))
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda pixels, w: (pixels > 100) @ (pixels > 50).T,
+        lambda pixels, w: w[pixels[0] % 5].T @ w,
+        lambda pixels, w: jax.lax.reduce_window(pixels.astype(w.dtype), 0.0, jax.lax.add, (2, 3), (1, 1), "VALID"),
+    ],
+    ids=["comparisons", "gather", "window"],
+)
+def test_vulkan_threads_do_not_race_for_a_fused_operand(require, program):
+    pixels = np.arange(0, 245, 7, np.uint8).reshape(5, 7)
+    assert_as_jax(program, pixels, normal(7, 11), device=require(device="vulkan"))
