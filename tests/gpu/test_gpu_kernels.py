@@ -53,7 +53,7 @@ def test_work_too_large_for_one_block(load):
     cases = {
         "while": (relax, normal((150, 150))),
         "scan": (
-            lambda x, w: jax.lax.scan(lambda h, r: (jnp.tanh(h @ w + r), h), x[0], x),
+            lambda x, w: jax.lax.scan(lambda h, r: (jnp.tanh(h @ w / 8 + r), h), x[0], x),
             normal((3, 700, 40), (40, 40)),
         ),
         "cond": (lambda x: [jax.lax.cond(v > 0, jnp.flip, jnp.sin, x) for v in (x[0], -x[0])], normal(30011)),
