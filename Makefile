@@ -6,6 +6,9 @@ WORKERS ?= 2
 BIN := $(abspath $(VENV))/bin
 INSTALL := "$(BIN)/python" -m pip install --disable-pip-version-check --quiet --no-compile -c constraints.txt
 PYTEST := "$(BIN)/python" -m pytest -n $(WORKERS) --dist loadfile
+# The legaliser's operations and the real networks again, on the stand-in for NVIDIA's driver.
+STAND_IN := $(PYTEST) --device cuda --stand-in tests/export/kernels/test_cpu_networks.py -k "not vulkan" \
+	$(filter-out %_gpu.py,$(wildcard tests/export/legalise/test_*.py))
 PACKAGES := cli export runtime train
 DEMO := artifacts/poisson
 
@@ -13,7 +16,7 @@ export PATH := $(BIN):$(PATH)
 # Python compiles the modules that are used, once. That is far quicker than pip compiling them all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo gpu-bundle test test-all lint format install install-dev clean
+.PHONY: demo gpu-bundle test test-slow test-exhaustive test-all lint format install install-dev clean
 
 ## Export the Poisson PINN for CPU, CUDA and HIP, train it without JAX, print its error and plot it.
 demo: install
@@ -26,13 +29,21 @@ demo: install
 gpu-bundle: install
 	"$(BIN)/python" benchmarks/gpu_bundle.py $(ARGS)
 
-## The tests, less the slow ones. ARGS goes to pytest: make test ARGS="-k tables".
+## The quick tests. ARGS goes to pytest: make test ARGS="-k tables".
 test: install-dev
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow and not exhaustive" $(ARGS)
 
-## Every test.
-test-all: install-dev
-	$(PYTEST) $(ARGS)
+## The rest of what CI runs. These are long, so a worker takes the next that is free.
+test-slow: install-dev
+	$(PYTEST) --dist worksteal -m "slow and not exhaustive" $(ARGS)
+	$(STAND_IN) -m "not slow and not exhaustive" $(ARGS)
+
+## What does not fit into CI: every case on the stand-in GPUs, and compiled for every GPU.
+test-exhaustive: install-dev
+	$(PYTEST) --dist worksteal -m exhaustive $(ARGS)
+	$(STAND_IN) -m "slow and not exhaustive" $(ARGS)
+
+test-all: test test-slow test-exhaustive
 
 ## Style, layers and types. Their tools do not know setuptools' package-dir, so they read the source through links.
 lint: install-dev

@@ -21,6 +21,7 @@ def python_of(page):
     return script
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if python_of(page)], ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path):
     script = tmp_path / f"page_{page.stem}.py"

@@ -1,12 +1,15 @@
-"""Quick versions of the cases of `benchmarks/cases.py`, and the set-ups that failed in other libraries."""
+"""The examples against the errors that the manual gives, and the set-ups that failed in other libraries."""
+
+import re
 
 import numpy as np
 import pytest
 
 from pinnion import runtime, train
+from support import ROOT
 from support.pinn_reference import InJax
 
-slow = pytest.mark.slow
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 
 
 def error(found, expected):
@@ -14,31 +17,42 @@ def error(found, expected):
     return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
+def error_of(case, solution):
+    if hasattr(case, "RATES"):
+        return max(abs(solution.unknowns[name] - rate) for name, rate in case.RATES.items())
+    if hasattr(case, "reference"):
+        xs, ts, expected = case.reference()
+        return error(solution(*np.meshgrid(xs, ts, indexing="ij")), expected)
+    points = np.random.default_rng(1).uniform(*case.problem._box.T, (2000, len(case.problem.coordinates))).T
+    return error(solution(*points), case.exact(*points))
+
+
 @pytest.mark.parametrize(
-    ("name", "steps", "bound"),
+    "name",
     [
-        ("boundary_value", 40, 1e-6),
-        ("bloch", 50, 1e-5),
-        pytest.param("cosine", 50, 1e-6, marks=slow),
-        pytest.param("lotka_volterra", 70, 1e-5, marks=slow),
-        pytest.param("three_levels", 50, 1e-5, marks=slow),
-        pytest.param("heat", 70, 5e-5, marks=slow),
-        pytest.param("burgers", 200, 3e-2, marks=slow),
+        "boundary_value",
+        *(pytest.param(name, marks=slow) for name in ("cosine", "lotka_volterra", "three_levels", "bloch", "heat")),
+        *(pytest.param(name, marks=slow) for name in ("poisson", "inverse", "burgers", "schrodinger")),
     ],
 )
-def test_the_defaults_reach_the_error(example, device, name, steps, bound):
+def test_an_example_reaches_the_error_in_the_manual(example, device, name):
+    """In the steps of its row there, to within the factor by which another processor's rounding can move it."""
+    row = re.search(rf"^\| \[.*/{name}\.py\) \| (\S+) \|.* (\d+) \|$", (ROOT / "docs/performance.md").read_text(), re.M)
     case = example(name)
-    points = np.random.default_rng(1).uniform(*case.problem._box.T, (2000, len(case.problem.coordinates))).T
-    assert error(train.solve(case.problem, steps=steps, device=device)(*points), case.exact(*points)) < bound
+    found = error_of(case, train.solve(case.problem, steps=int(row[2]), device=device, **getattr(case, "options", {})))
+    print(name, found)
+    assert found < 3 * float(row[1])
+    assert all(found < float(bound) for bound in re.findall(r"error: below (\S+)", case.__doc__))
 
 
-def test_the_rates_are_recovered(example, device):
-    case = example("inverse")
-    assert train.solve(case.problem, steps=60, device=device).unknowns == pytest.approx(case.RATES, abs=1e-4)
+@exhaustive
+def test_burgers_with_no_options(example, device):
+    case = example("burgers")
+    assert error_of(case, train.solve(case.problem, steps=200, device=device)) < 3e-2
 
 
-@slow
-def test_schrodinger_over_a_short_time(example, device):
+@exhaustive
+def test_schrodinger_over_a_short_time_with_no_options(example, device):
     case = example("schrodinger")
     problem = train.Problem(**case.statement, domain={case.x: (-5, 5), case.t: (0, np.pi / 10)})
     xs, ts, expected = case.reference()
@@ -59,29 +73,31 @@ def test_the_examples_references_are_the_published_ones(example, shared_data):
     assert error(example("schrodinger").reference()[2], schrodinger["h"][:, ::2]) < 1e-4
 
 
-@slow
+@pytest.mark.filterwarnings("error:.*IREE's kernels")
 @pytest.mark.parametrize(
     ("name", "problem", "options"),
     [
-        ("boundary_value", "problem", "reported"),
-        ("cosine", "problem", "reported"),
-        ("cosine", "problem", "reported_random"),
-        ("lotka_volterra", "problem", "reported"),
-        ("three_levels", "problem", "reported"),
-        ("bloch", "problem", "reported"),
-        ("heat", "with_data", "reported"),
-        ("boundary_value", "problem", None),
-        ("poisson", "problem", None),
-        ("burgers", "problem", "options"),
-        ("schrodinger", "problem", "options"),
-        ("inverse", "problem", None),
+        pytest.param("boundary_value", "problem", "reported", marks=slow),
+        pytest.param("cosine", "problem", "reported", marks=slow),
+        pytest.param("cosine", "problem", "reported_random", marks=exhaustive),
+        pytest.param("lotka_volterra", "problem", "reported", marks=slow),
+        pytest.param("three_levels", "problem", "reported", marks=exhaustive),
+        pytest.param("bloch", "problem", "reported", marks=slow),
+        pytest.param("heat", "with_data", "reported", marks=exhaustive),
+        pytest.param("boundary_value", "problem", None, marks=exhaustive),
+        pytest.param("poisson", "problem", None, marks=exhaustive),
+        pytest.param("burgers", "problem", "options", marks=exhaustive),
+        pytest.param("schrodinger", "problem", "options", marks=exhaustive),
+        pytest.param("inverse", "problem", None, marks=exhaustive),
     ],
 )
-def test_a_case_compiles_for_every_target_and_follows_jax(example, build, device, name, problem, options):
+def test_a_case_compiles_for_every_target_and_follows_jax(example, build, stand_in, name, problem, options):
     case = example(name)
     given = {key: value for key, value in getattr(case, options or "", {}).items() if key not in ("steps", "callback")}
     program = train.program(getattr(case, problem), **given)
-    net = runtime.load(build(program, name, ["cpu:host", "cuda", "hip:gfx90a"]), device=device)
-    reference = InJax(program)
-    for _ in range(3):
-        assert net.step()["loss"] == pytest.approx(reference.step()["loss"], rel=1e-2 if "dtype" in given else 1e-7)
+    path, reference = build(program, name, ["cpu:host", "cuda", "hip"]), InJax(program)
+    expected = [reference.step()["loss"] for _ in range(3)]
+    for device in ("cpu", "cuda", "hip"):
+        net = runtime.load(path, device=device)
+        losses = [net.step()["loss"] for _ in range(3)]
+        assert losses == pytest.approx(expected, rel=1e-2 if "dtype" in given else 1e-7), device

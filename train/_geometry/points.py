@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -149,19 +150,32 @@ def scatter(key: jax.Array, streams: Sequence[Any], box: np.ndarray, like: jax.A
 
 
 def move_to_residual(
-    key: jax.Array, streams: Sequence[Any], box: np.ndarray, x: jax.Array, squares: Callable[[jax.Array], jax.Array]
+    key: jax.Array,
+    streams: Sequence[Any],
+    box: np.ndarray,
+    x: jax.Array,
+    squares: Callable[[jax.Array], jax.Array],
+    at_once: bool,
 ) -> jax.Array:
     """Each point competes with a few fresh ones, and wins in proportion to its squared residual.
 
     Repeated, this draws from a density proportional to the squared residual, with no sort and no gather.
+    `at_once` takes all the rivals through the network together, as suits a GPU.
     """
 
-    def compete(turn: jax.Array, best: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def contender(turn: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
         rival = jnp.where(turn == 0, x, scatter(key, [*streams, turn, 0], box, x))
         size = squares(rival)
-        size = jnp.where(size < jnp.inf, size, 0)
-        total = best[1] + size
-        wins = uniform(key, [*streams, turn, 1], size.shape, size.dtype) * total < size
-        return jnp.where(wins[:, None], rival, best[0]), total
+        return rival, jnp.where(size < jnp.inf, size, 0), uniform(key, [*streams, turn, 1], size.shape, size.dtype)
 
-    return jax.lax.fori_loop(np.int32(0), np.int32(CANDIDATES + 1), compete, (x, jnp.zeros(len(x), x.dtype)))[0]
+    def compete(best: tuple[jax.Array, jax.Array], found: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        rival, size, chance = found
+        total = best[1] + size
+        return jnp.where((chance * total < size)[:, None], rival, best[0]), total
+
+    start, turns = (x, jnp.zeros(len(x), x.dtype)), np.int32(CANDIDATES + 1)
+    if at_once:
+        return functools.reduce(
+            compete, zip(*jax.vmap(contender)(np.arange(turns, dtype=np.int32)), strict=True), start
+        )[0]
+    return jax.lax.fori_loop(np.int32(0), turns, lambda turn, best: compete(best, contender(turn)), start)[0]

@@ -15,7 +15,7 @@ from pinnion.runtime.format.manifest import STEP
 from pinnion.train._geometry import points
 from pinnion.train._problems.regions import Region
 
-from .objective import KEY, POINTS, WEIGHTS, Group, Objective, Tile
+from .objective import GPU_TILE, KEY, POINTS, WEIGHTS, Group, Objective, Tile
 
 SMOOTHING = 0.9  # how much of a term's weight outlasts one balancing
 
@@ -42,10 +42,11 @@ def adapt(objective: Objective, region: Region, every: int) -> list[Stage]:
         # Whole tiles of the step's own size, so that the network's kernels are the ones already compiled.
         rows = min(objective.rows(objective.group_of(region), "cpu"), max(2 * len(x) // 3, 1))
         tiles = max(round(len(x) / (2 * rows)), 1)
+        at_once = call.family == "gpu" and tiles * rows * (points.CANDIDATES + 1) <= GPU_TILE
         squares = functools.partial(objective.squares, state, region)
 
         def move(tile: tuple[Any, jax.Array]) -> jax.Array:
-            return points.move_to_residual(state[KEY], [state[STEP], tile[0]], region.box, tile[1], squares)
+            return points.move_to_residual(state[KEY], [state[STEP], tile[0]], region.box, tile[1], squares, at_once)
 
         moving = np.arange(tiles, dtype=np.int32), x[-tiles * rows :].reshape(tiles, rows, -1)
         moved = jax.vmap(move)(moving) if call.family == "gpu" else jax.lax.map(move, moving)

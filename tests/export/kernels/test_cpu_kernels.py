@@ -63,6 +63,7 @@ def test_loops_copies_and_reductions():
     check(SCHEDULES)
 
 
+@pytest.mark.slow
 def test_a_build_uses_them(example, build):
     """A build whose kernels fail to compile goes on with IREE's, and its answers would not show that."""
     for program in example("column_rnn/model").program, example("poisson").program:

@@ -48,7 +48,7 @@ def pinn(dtype, optimizer=None):
     )
 
 
-QUICK = {(rnn, "complex64", "hip:gfx942"), (closure, "float64", "cuda:sm_80")}
+QUICK = {(closure, "complex64", "hip:gfx942"), (closure, "float64", "cuda:sm_80")}
 COMPLEX = {closure: "complex64", rnn: "complex64", pinn: "complex128"}
 CASES = [
     (model, dtype, target)
@@ -66,6 +66,13 @@ def test_it_compiles_at_full_precision(model, dtype, target, tmp_path, require):
     require("readelf")
     instructions = assert_sound(model(dtype), target, tmp_path)
     assert any("f64" in name for name in instructions) or np.finfo(dtype).bits == 32
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("model", "dtype"), [(closure, "float64"), (rnn, "complex64"), (pinn, "float32")])
+def test_irees_kernels_compile_at_full_precision(model, dtype, target, tmp_path):
+    assert_sound(model(dtype), target, tmp_path, kernels="iree")
 
 
 @pytest.mark.slow
