@@ -10,6 +10,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_int, c_size_t, c_void_p
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -186,6 +187,25 @@ def test_one_row_is_padded_by_doubling(trainer, stand_in):
         gradient, _ = net.gradient(x)
     assert counts.copies <= 12
     assert_allclose(np.asarray(gradient), -2 * rows(1)[0])
+
+
+def test_only_a_loop_of_unknown_length_reads_back(build, stand_in):
+    def halve(x):
+        return x[::-1] / 2  # every block needs another's results, so each turn is launched by itself
+
+    def loops(x):
+        return jax.lax.while_loop(lambda x: x.max() > 1, halve, jax.lax.fori_loop(0, 50, lambda _, x: halve(x), x))
+
+    net = runtime.load(build(export.inference(loops, {"x": export.fixed(300_000)}), targets=["cuda"]), device="cuda")
+    x = np.linspace(0, 1, 300_000, dtype=np.float32)
+    waits = []
+    for turns in (3, 5):
+        given = net.put(x * np.float32(2 ** (50 + turns)))
+        with stand_in.counted() as counts:
+            y = net(given)
+        waits.append(counts.waits)
+        assert_array_equal(np.asarray(y), x[::-1])
+    assert waits[0] + 2 == waits[1] < 50
 
 
 def test_a_target_with_only_irees_module_runs(through_iree, tmp_path):
