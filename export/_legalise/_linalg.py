@@ -17,6 +17,7 @@ import numpy as np
 from jax import Array, lax
 
 from ._loops import block, count, in_place, owned, with_block
+from ._sorting import first_extreme
 
 _UNROLLED = 4  # the matrices of pointwise physics need no loop
 _UNBLOCKED = 64
@@ -207,7 +208,7 @@ def _lu(matrix: Array) -> list[Array]:
         a, pivots, permutation = state
         column = _column(a, k)[:, 0]
         weight = abs(column.real) + abs(column.imag) if jnp.iscomplexobj(a) else abs(column)
-        best = lax.argmax(jnp.where(_rows(column) >= k, weight, -1), 0, np.int32)
+        best = first_extreme(jnp.max, jnp.where(_rows(column) >= k, weight, -1), [0])
         a = _swapped(a, k, best)
         column = _column(a, k)
         pivot = block(column, k)

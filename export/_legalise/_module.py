@@ -29,6 +29,8 @@ def finish(module: ir.Module) -> str:
                 _mend_loop(operation)
             elif name == "stablehlo.convert":
                 _hide_widening(operation)
+            elif name == "stablehlo.gather":
+                _keep_slice_apart(operation)
             elif name == "stablehlo.fma":
                 _unfuse(operation)
             elif name == "stablehlo.reverse":
@@ -120,6 +122,16 @@ def _only_multiplies(user: ir.Operation) -> bool:
     if user.name == "stablehlo.broadcast_in_dim":
         return all(_only_multiplies(use.owner) for use in user.result.uses)
     return bool(user.name == "stablehlo.multiply")
+
+
+def _keep_slice_apart(gather: ir.Operation) -> None:
+    """On a GPU, IREE gathers from a slice of an array as if the slice's rows were next to each other."""
+    source = gather.operands[0].owner
+    while getattr(source, "name", None) in ("stablehlo.reshape", "stablehlo.broadcast_in_dim"):
+        source = source.operands[0].owner
+    if getattr(source, "name", None) in ("stablehlo.slice", "stablehlo.dynamic_slice"):
+        with ir.InsertionPoint(gather), gather.location:
+            gather.operands[0] = stablehlo.OptimizationBarrierOp([gather.operands[0]]).results[0]
 
 
 def _reverse_as_signed(reverse: ir.Operation) -> None:

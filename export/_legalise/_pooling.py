@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from ._indexing import take
 from ._refusals import Refusal
+from ._sorting import first_extreme
 
 
 def _spread(x: Array, tables: dict[int, np.ndarray]) -> Array:
@@ -33,8 +34,8 @@ def _windows(x: Array, fill: Any, window: Sequence[int], strides: Sequence[int],
 def _winners(operand: Array, select: Any, *geometry: Any) -> Array:
     """The place in each window, counted row by row, of its first maximum or minimum."""
     if select is lax.ge_p:
-        return lax.argmax(_windows(operand, -np.inf, *geometry), 0, np.int32)
-    return lax.argmin(_windows(operand, np.inf, *geometry), 0, np.int32)
+        return first_extreme(jnp.max, _windows(operand, -np.inf, *geometry), [0])
+    return first_extreme(jnp.min, _windows(operand, np.inf, *geometry), [0])
 
 
 def _select_and_scatter_add(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -79,4 +80,18 @@ def _top_k(x: Array, *, k: int, axis: int, **_: Any) -> list[Array]:
     return [_permuted(x, order, axis), order]
 
 
-RULES: dict[str, Callable[..., Any]] = {"sort": _sort, "top_k": _top_k}
+def first_extreme(extreme: Callable[..., Array], x: Array, axes: Sequence[int], index_dtype: Any = np.int32) -> Array:
+    """argmax or argmin, in two reductions. In one, IREE's GPU threads read the index before others have zeroed it."""
+    x, (axis,) = jnp.asarray(x, np.int32 if x.dtype == bool else None), axes
+    places, size = lax.broadcasted_iota(np.int32, x.shape, axis), x.shape[axis]
+    found = jnp.where(x == extreme(x, axis, keepdims=True), places, size - 1)
+    first = jnp.where(x != x, places - size, found).min(axis)  # a NaN wins, though on HIP `extreme` may skip it
+    return jnp.where(first < 0, first + size, first).astype(index_dtype)
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    "argmax": partial(first_extreme, jnp.max),
+    "argmin": partial(first_extreme, jnp.min),
+    "sort": _sort,
+    "top_k": _top_k,
+}

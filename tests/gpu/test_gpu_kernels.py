@@ -137,11 +137,14 @@ def test_cholesky_and_its_solves(load, stand_in, size, dtype):
 
 
 def test_what_has_no_kernel_is_left_to_iree_with_a_warning(stand_in, build):
-    program = export.inference(lambda x: jnp.argmax(x, 1), {"x": export.rows(5)})
+    def scatter(x):
+        return jnp.asarray(x).at[:, np.int32([3, 0, 3])].add(1)
+
+    program = export.inference(scatter, {"x": export.rows(5)})
     with pytest.warns(UserWarning, match=r"On cuda:sm_80, predict_\d+ runs on IREE's kernels.*no kernel for"):
         net = runtime.load(build(program, targets=["cuda"]), device="cuda")
     (x,) = normal((70, 5))
-    np.testing.assert_array_equal(net(x), x.argmax(1))
+    np.testing.assert_array_equal(net(x), scatter(x))
 
 
 def test_irees_kernels_can_be_chosen_and_a_rebuild_keeps_the_choice(stand_in, tmp_path):

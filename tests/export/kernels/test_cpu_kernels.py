@@ -80,7 +80,7 @@ def test_a_function_with_loops_becomes_one_dispatch():
 @pytest.mark.slow
 def test_runs_are_fused_around_what_is_left_to_iree():
     def sorting(x):
-        return jax.lax.fori_loop(0, 3, lambda i, x: jnp.sort(x * x - i) + jnp.argmax(x), x)
+        return jax.lax.fori_loop(0, 3, lambda i, x: jnp.sort(x * x - i).at[np.int32([3, 0, 3])].add(1), x)
 
     check({"sort": (sorting, normal(9))}, all_own=False)
 

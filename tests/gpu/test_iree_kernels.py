@@ -1,0 +1,24 @@
+"""What IREE's own kernels get wrong on a GPU, unless the legaliser steps in."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pinnion import export, runtime
+from support.legalise_compare import normal
+
+CASES = {
+    "argmax": lambda x: jnp.argmax(x.round(), 0),
+    "argmin": lambda x: jnp.argmin(jnp.where(x > 2, np.nan, x.round()), 0),
+    "gather from a slice": lambda x: x[:2, :3][(x[:, 0] > 0).astype(np.int32)],
+}
+
+
+@pytest.mark.parametrize("target", ["cuda:sm_80", "hip:gfx90a"])
+@pytest.mark.parametrize("name", CASES)
+def test_it_agrees_with_jax(stand_in, tmp_path, name, target):
+    program = export.inference(CASES[name], {"x": export.fixed(9, 54)})
+    folder = export.build(program, tmp_path / "net", targets=[target], kernels="iree")
+    with stand_in.order("backwards"):
+        found = runtime.load(folder, device=target.partition(":")[0])(x := normal(9, 54))
+    np.testing.assert_array_equal(found, CASES[name](x))
