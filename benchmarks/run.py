@@ -27,7 +27,6 @@ PARTS = {  # each is a function of this module, which yields rows
     "double": "networks",
     "start": "networks",
     "linear": "networks",
-    "dispatches": "steps",
 }
 VERSIONS = ("iree-base-compiler", "jax", "torch", "onnxruntime", "deepxde")
 

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import io
 import os
-import re
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +13,6 @@ from jax.extend.core import jaxpr_as_fun
 from measuring import Row, require_agreement
 
 from pinnion import train
-from pinnion.export import _legalise
-from pinnion.export._compile import compiler
-from pinnion.export._targets import names
 from pinnion.export._trace.bookkeeping import with_bookkeeping
 from pinnion.export._trace.tracing import trace
 
@@ -177,17 +173,3 @@ def heat(bench):
     yield Row(
         "2-D heat, Adam step, 3-128x3-1, batches of 128", "nested `jax.jvp` under `jax.jit`", ours, theirs, 2, work
     )
-
-
-def dispatches(bench):
-    """How many kernels a GPU launches in a step, counted in the compiled schedule. This needs no GPU."""
-    for name, program in (("Burgers", burgers_program()), ("2-D heat", heat_program())):
-        traced = trace(with_bookkeeping(program), "step", ["gpu"])
-        stages = traced.manifest.entries["step"].stages
-        counts = np.zeros(2, int)
-        for function in (f for stage in stages for f in stage.functions if "gpu" in f.families):
-            text = _legalise.lower(traced.functions[function.name].jaxpr)
-            schedule = compiler.run(text, [*names.flags("cuda:sm_80")[0], "--compile-to=stream"]).decode()
-            counts += [len(re.findall(rf"stream\.{op}", schedule)) for op in ("cmd.dispatch", "resource.load")]
-        bench.notes.append(f"The {name} step for CUDA has {counts[0]} dispatches and {counts[1]} read-backs.")
-    return ()

@@ -3,6 +3,8 @@
 "Serial" is the instructions of each launch's longest thread, summed: the part that no GPU can do in parallel.
 """
 
+import gc
+
 import numpy as np
 import optax
 import pytest
@@ -16,6 +18,7 @@ slow = pytest.mark.slow
 
 @pytest.fixture
 def load(stand_in, build):
+    gc.collect()  # a GPU waits when it unloads an earlier test's model
     return lambda program: runtime.load(build(program, targets=["cuda"]), device="cuda")
 
 
@@ -46,6 +49,7 @@ def test_an_adam_step_inside_fit(load, stand_in, example, name, network):
     options = {"network": network, "optimizer": optax.adam(1e-3), "points": train.Random(2540), "dtype": "float32"}
     program = train.program(example(name).problem, **options)
     net, reference, steps = load(program), InJax(program), 3
+    assert net.step() == pytest.approx(reference.step(), rel=1e-4)
     with stand_in.counted() as counts:
         found = net.fit(steps)
     assert found == pytest.approx([reference.step() for _ in range(steps)][-1], rel=1e-4)
