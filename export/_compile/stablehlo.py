@@ -40,6 +40,27 @@ def read(folder: Path, function: Function) -> str:
         return str(module.operation.get_asm(enable_debug_info=False))
 
 
+def keeping_nan(text: str) -> str:
+    """A module whose maxima and minima are NaN if an operand is, though IREE drops it for AMD and older NVIDIA GPUs."""
+
+    def mend(op: ir.Operation) -> ir.WalkResult:
+        extremes = op.name in ("stablehlo.maximum", "stablehlo.minimum", "stablehlo.clamp")
+        if extremes and isinstance(op.result.type.element_type, ir.FloatType):
+            uses, result = [(use.owner, use.operand_number) for use in op.result.uses], op.result
+            with ir.InsertionPoint.after(op), op.location:
+                for operand in (operand for operand in op.operands if operand.type == result.type):
+                    is_nan = stablehlo.compare(operand, operand, stablehlo.ComparisonDirectionAttr.get("NE"))
+                    result = stablehlo.select(is_nan, operand, result)
+            for owner, number in uses:
+                owner.operands[number] = result
+        return ir.WalkResult.ADVANCE
+
+    with mlir.make_ir_context():
+        module = ir.Module.parse(text)
+        module.operation.walk(mend)
+        return str(module.operation.get_asm(enable_debug_info=False))
+
+
 def link(folder: Path, manifest: Manifest, family: Family, module_name: str = "module") -> str:
     """One module with all of a family's functions."""
     functions = {function.name: read(folder, function) for _, function in manifest.functions(family)}

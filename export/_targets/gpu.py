@@ -53,6 +53,8 @@ def build(name: str, folder: Path, manifest: Manifest, own_kernels: bool) -> tup
         kernels.left_to_iree.update((key, why) for key, why in found.left_to_iree.items() if key not in dropped)
 
     left = {f.name: stablehlo.read(folder, f) for f in arrays if f.name in kernels.left_to_iree}
+    if not _is_recent_nvidia(name):
+        left = {key: stablehlo.keeping_nan(text) for key, text in left.items()}
     suffix = "ptx" if name.startswith("cuda") else "hsaco"
     contents = {
         "vmfb": compiler.run(stablehlo.join(left, manifest.mapped()), flags) if left else b"",
@@ -72,4 +74,8 @@ def _hardware(name: str) -> gpu.Gpu:
     """A block's shared memory is the most that this GPU, and every later one that runs its code, can give."""
     if name.startswith("hip"):
         return gpu.Gpu("rocdl.barrier", 64 << 10)
-    return gpu.Gpu("nvvm.barrier", (96 if int(name.removeprefix("cuda:sm_").rstrip("af")) >= 80 else 48) << 10)
+    return gpu.Gpu("nvvm.barrier", (96 if _is_recent_nvidia(name) else 48) << 10)
+
+
+def _is_recent_nvidia(name: str) -> bool:
+    return name.startswith("cuda") and int(name.removeprefix("cuda:sm_").rstrip("af")) >= 80

@@ -22,3 +22,16 @@ def test_it_agrees_with_jax(stand_in, tmp_path, name, target):
     with stand_in.order("backwards"):
         found = runtime.load(folder, device=target.partition(":")[0])(x := normal(9, 54))
     np.testing.assert_array_equal(found, CASES[name](x))
+
+
+@pytest.mark.parametrize("kernels", ["pinnion", "iree"])
+@pytest.mark.parametrize("target", ["hip:gfx90a", pytest.param("cuda:sm_75", marks=pytest.mark.slow)])
+def test_a_maximum_keeps_nan(stand_in, tmp_path, target, kernels):
+    def extremes(x):
+        return {"row": x.max(1), "column": x.min(0), "relu": jnp.maximum(x, 0), "clip": jnp.clip(x, -1, 1)}
+
+    program, x = export.inference(extremes, {"x": export.fixed(9, 54)}), normal(9, 54)
+    x[2, 5] = np.nan
+    folder = export.build(program, tmp_path / "net", targets=[target], kernels=kernels)
+    found = runtime.load(folder, device=target.partition(":")[0])(x)
+    np.testing.assert_equal(found, {name: np.asarray(value) for name, value in extremes(x).items()})

@@ -13,6 +13,8 @@ from pinnion.export._kernels.writer import Position, Writer
 
 THREADS = 256  # in every block
 THREAD, SHARED = Affine.of("%thread"), "%shared"
+# IREE would make an approximate root for NVIDIA, and for AMD a maximum and a minimum that drop NaN.
+_EXACT = {"math.sqrt": "llvm.sqrt", "arith.maximumf": "llvm.maximum", "arith.minimumf": "llvm.minimum"}
 
 
 @dataclass(frozen=True)
@@ -80,9 +82,12 @@ class ThreadWriter(Writer):
                 if old == new
                 else self.emit(f"arith.{widen if old < new else 'trunci'} {value} : i{old} to i{new}")
             )
-        if node.name == "math.sqrt":  # NVIDIA's library would give an approximate one
-            value, type = self.value(node.operands[0], at), node.type
-            return self.emit(f'llvm.call_intrinsic "llvm.sqrt"({value}) : ({type}) -> {type}')
+        if node.name in _EXACT:
+            values, types = (
+                ", ".join(self.value(o, at) for o in node.operands),
+                ", ".join(o.type for o in node.operands),
+            )
+            return self.emit(f'llvm.call_intrinsic "{_EXACT[node.name]}"({values}) : ({types}) -> {node.type}')
         if node.name == "math.rsqrt":
             return self.scalar(apply("divf", constant(node.type, 1), Apply(node.type, "math.sqrt", node.operands)), at)
         return super()._value(node, at)

@@ -28,7 +28,7 @@ def lowered(cases):
 
 
 def assert_only_own_kernels(text, cpu):
-    host = compiler.run(text, [*flags(cpu), "--compile-to=executable-configurations"]).decode()
+    host = compiler.run(text, [*flags(cpu), "--compile-to=executable-targets"]).decode()
     assert {name.endswith("_kernels") for name in re.findall(r"hal\.executable private @(\w+)", host)} == {True}
 
 
