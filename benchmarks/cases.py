@@ -49,7 +49,7 @@ def truth(name):
     if name == "schrodinger":
         xs, ts, values = case.reference()
         return np.meshgrid(xs, ts, indexing="ij"), values
-    points = np.random.default_rng(0).uniform(*case.problem._box.T, (10_000, len(case.problem.coordinates))).T
+    points = np.random.default_rng(0).uniform(*case.problem.box.T, (10_000, len(case.problem.coordinates))).T
     return points, case.exact(*points)
 
 

@@ -91,7 +91,7 @@ def write_for_peers(name, program, folder):
     if name == "poisson":
         from poisson import problem
 
-        scales = problem._scales()
+        scales = problem.scales()
         sizes = {"offset": scales.offset, "amplitude": scales.amplitude, **scales.residuals}
         (folder / "scales.json").write_text(json.dumps({key: size.item() for key, size in sizes.items()}))
 

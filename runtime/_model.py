@@ -115,7 +115,7 @@ class Model:
 
     def put(self, array: Any, dtype: Any = None) -> DeviceArray:
         """Copy an array to the model's device, from the host or by DLPack from the same GPU."""
-        with self._device.turn:
+        with self._device.lock:
             given = arguments.as_array(self._device, "array", array)
             name = np.dtype(dtype or given.dtype).name
             if name not in DTYPES:
@@ -223,7 +223,7 @@ class Model:
                 near = difflib.get_close_matches(str(name), self.manifest.state, 4, 0)
                 raise PinnionError(f"The model has no state named {name!r}. The nearest names are: {', '.join(near)}.")
             expected = self.manifest.state[name]
-            with self._device.turn:
+            with self._device.lock:
                 arrays[name] = np.asarray(arguments.checked(self._device, name, value, expected), expected.dtype)
         self._session.write(arrays)
 
@@ -253,7 +253,7 @@ class Model:
     def _bind(
         self, name: str, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[dict[str, Given], int | None]:
-        with self._device.turn:
+        with self._device.lock:
             return arguments.bind(self._device, name, entry, args, kwargs)
 
     def _begin(
@@ -283,7 +283,7 @@ class Model:
         inputs, rows = self._bind(name, entry, args, kwargs)
         outputs: dict[str, Given] = {} if out is None else {**arguments.destinations(entry, out, rows or 0)}
         stay = out is None and any(isinstance(given, DeviceArray) for given in inputs.values())
-        with device.turn:
+        with device.lock:
             if name in self._tiles and rows is not None:
                 for key, given in inputs.items():
                     if isinstance(given, DeviceArray):

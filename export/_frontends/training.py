@@ -18,7 +18,7 @@ from pinnion.export._trace.tracing import SAMPLE_ROWS
 from pinnion.export.program.entries import row_entries
 from pinnion.export.program.inputs import check_name, declared
 from pinnion.export.program.models import Network, adapt
-from pinnion.export.program.stages import LOSSES, Arrays, Call, Entry, Program, Stage, is_wide
+from pinnion.export.program.stages import LOSSES, Arrays, Entry, Program, Stage, StageCall, is_wide
 from pinnion.export.program.trees import NamedTree
 from pinnion.export.program.user_code import blamed
 from pinnion.runtime import PinnionError
@@ -138,7 +138,7 @@ class _Objective:
         changes = {name: value for name, value in changes.items() if self._keys or not name.startswith("random/")}
         return totals[0], (totals, changes)
 
-    def gradient(self, call: Call) -> tuple[Arrays, Arrays]:
+    def gradient(self, call: StageCall) -> tuple[Arrays, Arrays]:
         params, arrays = self._network.params.unflatten(call.state), [call.inputs[name] for name in self._batch]
         has_rows = [array.rows for array in self._batch.values()]
         differentiate = jax.grad(self.totals, has_aux=True)
@@ -200,14 +200,14 @@ class _Update:
     def entries(self, batch: Mapping[str, Array]) -> dict[str, Entry]:
         objective = self._objective
 
-        def step(call: Call) -> tuple[Arrays, Arrays]:
+        def step(call: StageCall) -> tuple[Arrays, Arrays]:
             losses = call.values["totals"] / call.values["count"].astype(objective.dtype)
             return {LOSSES: losses}, self._update(call.state, call.values, value=losses[0])
 
-        def apply(call: Call) -> tuple[Arrays, Arrays]:
+        def apply(call: StageCall) -> tuple[Arrays, Arrays]:
             return {LOSSES: jnp.zeros(0, objective.dtype)}, self._update(call.state, call.inputs)
 
-        def search(call: Call) -> tuple[Arrays, Arrays]:
+        def search(call: StageCall) -> tuple[Arrays, Arrays]:
             call.work = jnp.array([1, 0], jnp.int32)
             sums, changes = objective.gradient(call)
             arrays = [call.inputs[name] for name in batch]

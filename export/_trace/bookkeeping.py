@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pinnion.export.program.stages import LOSSES, Arrays, Call, Entry, Program, Stage
+from pinnion.export.program.stages import LOSSES, Arrays, Entry, Program, Stage, StageCall
 from pinnion.runtime.format.history import BITS, ROWS
 from pinnion.runtime.format.manifest import HISTORY, REPORT, STEP
 
@@ -38,11 +38,11 @@ def looped(entry: Entry, names: tuple[str, ...]) -> Stage:
     """The named stages, repeated `work[0]` times or until a step is not finite."""
     stages = [stage for stage in entry.stages if stage.name in names]
 
-    def run(call: Call) -> tuple[Arrays, Arrays]:
+    def run(call: StageCall) -> tuple[Arrays, Arrays]:
         def one_step(changed: Arrays) -> tuple[Arrays, jax.Array]:
             changed, values = dict(changed), dict[str, jax.Array]()
             for stage in stages:
-                inner = Call({**call.state, **changed}, {}, values, jnp.array([0, 1], jnp.int32), 0, call._family)
+                inner = StageCall({**call.state, **changed}, {}, values, jnp.array([0, 1], jnp.int32), 0, call._family)
                 given, changes = stage.fn(inner)
                 values = {**values, **given}
                 changed |= {name: jnp.asarray(value, call.state[name].dtype) for name, value in changes.items()}
@@ -73,7 +73,7 @@ def _recorded(stage: Stage) -> Stage:
     if stage.kind != "once":
         return stage
 
-    def run(call: Call) -> tuple[Arrays, Arrays]:
+    def run(call: StageCall) -> tuple[Arrays, Arrays]:
         values, changes = map(dict, stage.fn(call))
         if LOSSES not in values:
             return values, changes

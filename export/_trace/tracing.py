@@ -13,7 +13,7 @@ from jax.extend.core import ClosedJaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from pinnion.export._compile import tuning
-from pinnion.export.program.stages import Call, Entry, Program, Stage
+from pinnion.export.program.stages import Entry, Program, Stage, StageCall
 from pinnion.export.program.user_code import blamed
 from pinnion.runtime import PinnionError
 from pinnion.runtime.format import manifest as stored
@@ -139,7 +139,9 @@ def _trace(
         nonlocal by_family, workers
         held = {slot: _from_stored(a, array.dtype) for (slot, array), a in zip(slots.items(), arguments, strict=True)}
         named = {space: {name: held[f"{space}/{name}"] for name in arrays} for space, arrays in spaces.items()}
-        call = Call(named["state"], named["input"], named["value"], held[WORK], function.tile, function.families[0])
+        call = StageCall(
+            named["state"], named["input"], named["value"], held[WORK], function.tile, function.families[0]
+        )
         new_values, changes = stage.fn(call)
         by_family, workers = call.asked_family, call.workers
         results = {f"value/{name}": jnp.asarray(value) for name, value in new_values.items()}

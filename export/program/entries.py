@@ -14,7 +14,7 @@ from pinnion.runtime import PinnionError
 from pinnion.runtime.format.manifest import Array, Kind
 
 from .inputs import check_name
-from .stages import Arrays, Call, Entry, Stage, is_wide
+from .stages import Arrays, Entry, Stage, StageCall, is_wide
 from .user_code import blamed
 
 _PROBE_ROWS = 7919  # a prime, so that no other axis is taken for the rows
@@ -77,7 +77,7 @@ class _Model:
         if name == "jacobian" and not as_dict:
             outputs = ["jacobian"]
 
-        def run(call: Call) -> tuple[Arrays, Arrays]:
+        def run(call: StageCall) -> tuple[Arrays, Arrays]:
             results = method(call.state, [call.inputs[key] for key in inputs])
             return dict(zip(outputs, results.values(), strict=True)), {}
 

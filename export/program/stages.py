@@ -15,7 +15,7 @@ Arrays = Mapping[str, jax.Array]
 
 
 @dataclass
-class Call:
+class StageCall:
     """What a stage's function is given. Only what it uses becomes an argument of the compiled function."""
 
     state: Arrays  # with the changes of earlier stages
@@ -43,7 +43,7 @@ class Stage:
     """
 
     name: str
-    fn: Callable[[Call], tuple[Arrays, Arrays]]
+    fn: Callable[[StageCall], tuple[Arrays, Arrays]]
     kind: Kind = "once"
     first: int = 0
     until: int | None = None

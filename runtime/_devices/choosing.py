@@ -119,7 +119,7 @@ def open_module(folder: Path, manifest: Manifest, device_name: str) -> Module:
     refusals = []
     for target in targets:
         try:
-            with device.turn:
+            with device.lock:
                 if isinstance(device, Gpu):
                     return GpuModule(device, target, folder, manifest)
                 return HalModule(device, target, read_file(folder, manifest, target.files[0]))

@@ -33,7 +33,7 @@ class DeviceArray:
 
     def wait(self) -> DeviceArray:
         """This array, once the device has finished all the work that it was given. Only a timing needs this."""
-        with self._device.turn:
+        with self._device.lock:
             self._device.wait()
         return self
 
@@ -46,7 +46,7 @@ class DeviceArray:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("A device array reaches the host only as a copy.")
-        with self._device.turn:
+        with self._device.lock:
             array = download(self._device, self._memory, Array(self.shape, self.dtype.name))
         return array if dtype is None else array.astype(dtype, copy=False)
 
@@ -59,7 +59,7 @@ class DeviceArray:
         """The values are ready when this returns, so no stream needs to wait."""
         if self._device.backend == "vulkan" or copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError(f"DLPack cannot give this array of {self.device} in that way. Use np.asarray(array).")
-        with self._device.turn:
+        with self._device.lock:
             return self._device.lend(self._memory, self.shape, self.dtype)
 
 

@@ -142,7 +142,7 @@ def _open_library(files: tuple[str, ...]) -> tuple[str, ctypes.CDLL]:
     raise OSError(reasons[0] if reasons else f"there is no {' or '.join(files)}")
 
 
-class Turn:
+class DeviceLock:
     """A lock that, while held, makes one GPU the thread's current one, and afterwards puts back what was current.
 
     CUDA's context is the GPU's primary one, which other libraries share.
@@ -153,7 +153,7 @@ class Turn:
         self._lock, self._depth = threading.RLock(), 0
         self._context, self._earlier = c_void_p(), c_int()
         self._popped = byref(c_void_p())
-        self.chores: list[Callable[[], object]] = []  # for the next turn; a finaliser on any thread may add one
+        self.chores: list[Callable[[], object]] = []  # for its next holder; any thread may add one
         if self._is_cuda:
             driver.retain_context(byref(self._context), driver.handle(index))
 

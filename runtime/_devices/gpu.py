@@ -11,34 +11,34 @@ import numpy as np
 from pinnion.runtime.format.manifest import Array
 
 from . import dlpack
-from .driver import OUT_OF_MEMORY, DriverError, Turn, open_driver
+from .driver import OUT_OF_MEMORY, DeviceLock, DriverError, open_driver
 from .interface import ALIGNMENT, Device
-from .pool import Block, Pool, rounded
+from .pool import Allocation, Pool, rounded
 
-Span = tuple[int, Block]  # this device's `Memory`: an address, and the block that holds it
+Span = tuple[int, Allocation]  # this device's `Memory`: an address, and the block that holds it
 
 _PINNED_BYTES = 1 << 24
 _NON_BLOCKING = 1  # a stream that neither waits for the default stream nor holds it up
 
 
 class Gpu(Device):
-    turn: Turn
+    lock: DeviceLock
     queues = True
 
     def __init__(self, backend: str, index: int, description: str) -> None:
         super().__init__(backend, index, description)
         self.driver = driver = open_driver(backend)
-        self.turn, self.pool = Turn(driver, index), Pool(driver)
+        self.lock, self.pool = DeviceLock(driver, index), Pool(driver)
         self.multiprocessors = driver.multiprocessors(index)
         self.stream, pinned = c_void_p(), c_void_p()
-        with self.turn:
+        with self.lock:
             driver.create_stream(byref(self.stream), _NON_BLOCKING)
             driver.allocate_pinned(byref(pinned), _PINNED_BYTES, 0)
         # A queued copy reads the host's memory later, so it reads ours, which is not written again until a wait.
         self._pinned_address, self._pinned_used = pinned.value or 0, 0
         self._pinned = np.ctypeslib.as_array((ctypes.c_uint8 * _PINNED_BYTES).from_address(self._pinned_address))
 
-    def block(self, size: int) -> Block:
+    def block(self, size: int) -> Allocation:
         """A block of a `rounded` size."""
         try:
             return self.pool.take(size)

@@ -39,7 +39,7 @@ class GpuModule(Module):
         self._stages: dict[str, list[Function]] = {}
         code = c_void_p()
         held: list[Any] = [self._calls]
-        weakref.finalize(self, device.turn.chores.append, functools.partial(_unload, device, code, held)).atexit = False
+        weakref.finalize(self, device.lock.chores.append, functools.partial(_unload, device, code, held)).atexit = False
 
         if kernels.schedules:
             held.append(image := read_file(folder, manifest, target.files[1]))  # HIP may read it again later
@@ -123,7 +123,7 @@ def _kernel(device: Gpu, code: c_void_p, shared: Mapping[str, int], name: str) -
 
 
 def _unload(device: Gpu, code: c_void_p, held: list[Any]) -> None:
-    """This needs a turn: the module's launches may still be queued, and IREE changes the thread's GPU as it unloads."""
+    """Under the lock: the module's launches may still be queued, and IREE changes the thread's GPU as it unloads."""
     device.wait()
     if code:
         device.driver.unload(code)

@@ -40,7 +40,7 @@ class HalDevice(Device):
         self._allocator = self.hal.allocator
         self._usage = iree.BufferUsage.DEFAULT | (iree.BufferUsage.MAPPING if self.is_cpu else 0)
         # A GPU takes one call at a time. The CPU's calls run side by side, each in a context of its own.
-        self.turn = contextlib.nullcontext() if self.is_cpu else threading.RLock()
+        self.lock = contextlib.nullcontext() if self.is_cpu else threading.RLock()
         self._staging: Any = None
 
     def allocate(self, array: Array, rows: int = 0) -> Memory:

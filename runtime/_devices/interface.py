@@ -23,9 +23,9 @@ ALIGNMENT = 256  # bytes
 
 
 class Device(ABC):
-    """One open device. Hold `turn` while using it."""
+    """One open device. Hold `lock` while using it."""
 
-    turn: AbstractContextManager[Any]
+    lock: AbstractContextManager[Any]
     queues = False  # whether a call returns before its work is done
 
     def __init__(self, backend: str, index: int, description: str) -> None:

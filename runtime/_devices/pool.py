@@ -9,8 +9,8 @@ from .driver import OUT_OF_MEMORY, Driver, DriverError
 from .interface import ALIGNMENT
 
 
-class Block:
-    """One allocation. Dropping it only puts it on a list, so any thread may do that, with any GPU current."""
+class Allocation:
+    """A block of memory. Dropping it only puts it on a list, so any thread may do that, with any GPU current."""
 
     __slots__ = ("address", "home", "size")
 
@@ -33,16 +33,16 @@ class Pool:
         self._idle: dict[int, list[int]] = collections.defaultdict(list)  # addresses, by size
         self._returned: dict[int, list[int]] = collections.defaultdict(list)  # those that another library has held
 
-    def take(self, size: int) -> Block:
+    def take(self, size: int) -> Allocation:
         """A block of a `rounded` size."""
         idle = self._idle[size]
         if not idle and (returned := self._returned.get(size)):
             count = len(returned)
             self._driver.wait_for_all()  # its work on them may still be queued, on any stream
             idle += [returned.pop(0) for _ in range(count)]
-        return Block(idle.pop() if idle else self._allocate(size), size, idle)
+        return Allocation(idle.pop() if idle else self._allocate(size), size, idle)
 
-    def lend(self, block: Block) -> None:
+    def lend(self, block: Allocation) -> None:
         block.home = self._returned[block.size]
 
     def release(self) -> None:

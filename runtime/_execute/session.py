@@ -48,11 +48,11 @@ class Session:
 
     def read(self, *names: str) -> dict[str, np.ndarray]:
         state, arrays = self.state, self.manifest.state
-        with self._device.turn:
+        with self._device.lock:
             return {name: download(self._device, state[f"state/{name}"], arrays[name]) for name in names}
 
     def write(self, arrays: Mapping[str, np.ndarray]) -> None:
-        with self.changing, self._device.turn:
+        with self.changing, self._device.lock:
             written = {f"state/{name}": self._device.upload(to_stored(array)) for name, array in arrays.items()}
             self._fingerprint = None
             self.commit({**self.state, **written}, int(arrays.get(STEP, self.steps)) - self.steps)
@@ -71,7 +71,7 @@ class Session:
 
     def train(self, entry: Entry, batch: Batch, ranks: Ranks | None = None, most: int = 1) -> dict[str, float]:
         """Take from one to `most` steps, as many as one call can. Gives the last one's reports."""
-        with self.changing, self._device.turn:
+        with self.changing, self._device.lock:
             runner = Stages(self._workers, entry)
             if self._device.queues and ranks is None and most > 1:
                 asked, slots, (*values, good) = self._queue(runner, entry, batch, most)

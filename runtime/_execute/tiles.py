@@ -87,7 +87,7 @@ class Tiles:
         rows = x.shape[0]
         if x.shape[1:] != row or x.dtype != dtype or not 0 < rows * self._row_bytes <= _DEVICE_BYTES:
             return None
-        with device.turn:
+        with device.lock:
             memory = device.allocate(result, rows)
             module.acquire().call(self._filling(rows), {**state, slot: x._memory}, (rows, 0), {output: memory})
         return DeviceArray(device, memory, (rows, *result_row), result_dtype)

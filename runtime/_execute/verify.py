@@ -21,7 +21,7 @@ def verify(folder: Path, manifest: Manifest, module: Module) -> dict[str, float]
     stages = [stage for entry in manifest.entries.values() for stage in entry.stages]
     held = {function.name for stage in stages for function in module.functions(stage)}
     families: tuple[Family, ...] = ("cpu",) if device.is_cpu else ("gpu", "block")
-    with device.turn:
+    with device.lock:
         context = module.acquire()
         try:
             for case in (case for family in families for case in cases(folder, manifest, family)):

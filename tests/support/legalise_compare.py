@@ -69,7 +69,7 @@ def call(function, arguments, device, target=None):
         stablehlo.write(Path(folder), main, _legalise.lower(jaxpr))
         module = load(Path(folder), Manifest("test", {}, {"main": entry}), device, target or backend)
     opened = module.device
-    with opened.turn:
+    with opened.lock:
         given = [opened.upload(np.array(argument, order="C")) for argument in arguments]
         results = module.acquire().call(main, dict(zip(main.inputs, given, strict=True)), (0, 1))
         for memory, argument in zip(given, arguments, strict=True):

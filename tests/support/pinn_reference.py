@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from pinnion.export._trace.references import quick_options
-from pinnion.export.program.stages import LOSSES, Call
+from pinnion.export.program.stages import LOSSES, StageCall
 from pinnion.runtime.format.manifest import STEP
 
 
@@ -16,7 +16,7 @@ class InJax:
 
     def run(self, stage, values, inputs=None):
         def fn(state, inputs, values, work):
-            return stage.fn(Call(state, inputs, values, work, 0, self.family))
+            return stage.fn(StageCall(state, inputs, values, work, 0, self.family))
 
         compiled = self._compiled.setdefault(stage.name, jax.jit(fn, compiler_options=quick_options()))
         workers = self.workers if stage.kind == "split" else 1

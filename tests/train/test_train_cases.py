@@ -23,7 +23,7 @@ def error_of(case, solution):
     if hasattr(case, "reference"):
         xs, ts, expected = case.reference()
         return error(solution(*np.meshgrid(xs, ts, indexing="ij")), expected)
-    points = np.random.default_rng(1).uniform(*case.problem._box.T, (2000, len(case.problem.coordinates))).T
+    points = np.random.default_rng(1).uniform(*case.problem.box.T, (2000, len(case.problem.coordinates))).T
     return error(solution(*points), case.exact(*points))
 
 

@@ -13,7 +13,7 @@ from pinnion.export._trace.references import quick_options
 from pinnion.train._networks.networks import Network
 from pinnion.train._optimisers.objective import Objective
 from pinnion.train._problems.regions import derivative
-from pinnion.train._solving.program import Setup
+from pinnion.train._solving.program import Formulation
 
 x, y, t, k = sp.symbols("x y t k")
 u, v, c = sp.Function("u"), sp.Function("v"), sp.Function("c")
@@ -51,7 +51,7 @@ def quickly(fn, *arguments):
 )
 def test_a_residual_is_what_sympy_gives(written):
     problem = train.Problem([U + V + c(x)], [written], SQUARE, parameters={k: 0.3})
-    region = problem._regions[1]
+    region = problem.regions[1]
     points = np.random.default_rng(0).uniform(*region.box.T, (7, 2))
     fields = [EXACT[c](x), EXACT[u](x, y), EXACT[v](x, y)]
 
@@ -70,13 +70,13 @@ def test_a_residual_is_what_sympy_gives(written):
 
 
 def test_a_laplacian_is_one_channel():
-    (operator,) = train.Problem([U.diff(x, 2) + U.diff(y, 2) - 1], [], SQUARE)._regions[0].operators
+    (operator,) = train.Problem([U.diff(x, 2) + U.diff(y, 2) - 1], [], SQUARE).regions[0].operators
     assert operator == (((0, 2), 1.0), ((2, 0), 1.0))
 
 
 def test_a_fields_arguments_need_not_be_in_the_domains_order():
     problem = train.Problem([u(t, x).diff(t) - u(t, x).diff(x, 2)], [u(0, x), u(t, 2)], {x: (1, 2), t: (0, 5)})
-    assert [region.box.tolist() for region in problem._regions[1:]] == [[[1, 2], [0, 0]], [[2, 2], [0, 5]]]
+    assert [region.box.tolist() for region in problem.regions[1:]] == [[[1, 2], [0, 0]], [[2, 2], [0, 5]]]
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_a_fields_arguments_need_not_be_in_the_domains_order():
     ],
 )
 def test_the_fast_derivatives_are_those_of_nested_jvp(network):
-    ansatz = Setup(train.Problem([sp.I * U], [], SQUARE), network=network).ansatz
+    ansatz = Formulation(train.Problem([sp.I * U], [], SQUARE), network=network).ansatz
     operators = [derivative((0, 0)), derivative((2, 1)), (((0, 1), 1.0), ((2, 0), -0.5))]
     points, weights = np.random.default_rng(0).uniform(1, 2, (4, 2)), ansatz.weights(ansatz.state)
     fast, nested = quickly(
@@ -101,8 +101,10 @@ def test_the_fast_derivatives_are_those_of_nested_jvp(network):
 
 
 def test_periodic_features_are_exactly_periodic():
-    setup = Setup(train.Problem([U], [], SQUARE), network=train.MLP(fourier=4, periodic=[y]))
-    low, high, middle = quickly(setup.fields(), setup.state, np.array([[1.3, -1], [1.3, 3], [1.3, 1]])).tolist()
+    formulation = Formulation(train.Problem([U], [], SQUARE), network=train.MLP(fourier=4, periodic=[y]))
+    low, high, middle = quickly(
+        formulation.fields(), formulation.state, np.array([[1.3, -1], [1.3, 3], [1.3, 1]])
+    ).tolist()
     assert low == pytest.approx(high, abs=1e-14)
     assert abs(low - middle) > 1e-3
 
@@ -135,12 +137,14 @@ JACOBIANS = {
 @pytest.mark.parametrize("case", JACOBIANS)
 def test_the_jacobian_is_that_of_forward_differentiation(case):
     problem, network = JACOBIANS[case]
-    setup = Setup(problem, network=network, points=train.Random(6, boundary=3), weights={problem.terms[0]: 2.0})
-    ansatz, state = setup.ansatz, setup.state
+    formulation = Formulation(
+        problem, network=network, points=train.Random(6, boundary=3), weights={problem.terms[0]: 2.0}
+    )
+    ansatz, state = formulation.ansatz, formulation.state
 
     def both(state):
         variables, pairs = ansatz.variables(state), []
-        for group in Objective(ansatz, setup._sizes, pooled=True, tile=16).groups:
+        for group in Objective(ansatz, formulation._sizes, pooled=True, tile=16).groups:
             tile = group.tiles(state, 16)[1](0)
 
             def weighted(flat, group=group, tile=tile):
@@ -172,7 +176,7 @@ def rod(length, seconds, cold, rise):
 
 
 def test_scales_follow_the_units():
-    plain, si = rod(1, 1, 0, 1)._scales(), rod(1e-3, 50.0, 300.0, 0.1)._scales()
+    plain, si = rod(1, 1, 0, 1).scales(), rod(1e-3, 50.0, 300.0, 0.1).scales()
     units = np.array([1e-3 / 50 * 0.1, 0.1])
     np.testing.assert_allclose(si.offset, [0, 300] + units * plain.offset, rtol=1e-7)
     np.testing.assert_allclose(si.amplitude, units * plain.amplitude, rtol=1e-2)

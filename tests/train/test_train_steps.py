@@ -9,7 +9,7 @@ from flax import nnx
 
 from pinnion import runtime, train
 from pinnion.export.for_device import build_for_device
-from pinnion.train._solving.program import Setup
+from pinnion.train._solving.program import Formulation
 from support.pinn_reference import InJax
 
 x = sp.Symbol("x")
@@ -26,8 +26,8 @@ def compiled(tmp_path_factory, device):
     """Just the training entry points, which compile sooner: the program, and a function that loads it."""
 
     def run(problem, **options):
-        setup = Setup(problem, **options)
-        program, path = setup.program(setup.training()), tmp_path_factory.mktemp("pinn") / "net"
+        formulation = Formulation(problem, **options)
+        program, path = formulation.program(formulation.training()), tmp_path_factory.mktemp("pinn") / "net"
         build_for_device(program, path, device)
         return program, lambda threads=1: runtime.load(path, device=device, threads=threads)
 

@@ -24,16 +24,16 @@ class Ansatz:
 
     def __init__(self, system: System, network: Any, dtype: np.dtype, scaling: bool, seed: int) -> None:
         self.system, self.dtype = system, dtype
-        self.scales = system._scales()
-        middle, radius = system._box.mean(1), np.ptp(system._box, axis=1) / 2
+        self.scales = system.scales()
+        middle, radius = system.box.mean(1), np.ptp(system.box, axis=1) / 2
         if not scaling:
             middle, radius = 0 * middle, radius**0
             self.scales = Scales(
-                self.scales.offset * system._starts_at_offset,
+                self.scales.offset * system.starts_at_offset,
                 self.scales.amplitude**0,
                 {name: scale**0 for name, scale in self.scales.residuals.items()},
             )
-        self._rise = 1 / np.ptp(system._box[0]) if scaling else 1.0
+        self._rise = 1 / np.ptp(system.box[0]) if scaling else 1.0
         kind = Perceptron if isinstance(network, MLP) else FlaxNetwork
         self.network: Network = kind(network, system, middle, radius, seed)
         # Powers of two, so that dividing and multiplying again changes nothing.
@@ -70,12 +70,12 @@ class Ansatz:
     def outputs(self, weights: Weights, x: jax.Array) -> jax.Array:
         """The fields at points `x`, as real outputs."""
         value = derivative((0,) * x.shape[-1])
-        return self.system._at_own_axes(lambda x: self.unscale(x, {value: self.network(weights, x)})[value], x)
+        return self.system.at_own_axes(lambda x: self.unscale(x, {value: self.network(weights, x)})[value], x)
 
     def unscale(self, x: jax.Array, jets: ByOperator) -> ByOperator:
         """From the network's derivatives to the fields'."""
-        if self.system._starts_at_offset:  # the network times a ramp, by Leibniz's rule; there is one coordinate
-            ramp = (x - float(self.system._box[0, 0])) * float(self._rise)
+        if self.system.starts_at_offset:  # the network times a ramp, by Leibniz's rule; there is one coordinate
+            ramp = (x - float(self.system.box[0, 0])) * float(self._rise)
             orders = {operator: operator[0][0][0] for operator in jets}
             jets = {
                 operator: ramp * jets[operator] + float(n * self._rise) * jets[derivative((n - 1,))]
@@ -114,7 +114,7 @@ class Ansatz:
         return sum(math.prod(self.state[name].shape) * (1 + np.iscomplexobj(self.state[name])) for name in self.trained)
 
     def _warn_of_kinks(self) -> None:
-        regions = [region for region in self.system._regions if isinstance(region, JetRegion)]
+        regions = [region for region in self.system.regions if isinstance(region, JetRegion)]
         order = max((sum(index) for r in regions for operator in r.operators for index, _ in operator), default=0)
         if order > 1 and self.network.is_piecewise_linear(self.weights(self.state)):
             warnings.warn(

@@ -61,13 +61,13 @@ def push_with_jacobian(
     keys: list[Key] = [*wanted, *sums]
     forward = functools.partial(_forward, layers, activation, channels, wanted, sums)
     shapes = jax.eval_shape(lambda: [[x @ w for x in xs] for xs, (w, _) in zip(forward()[1], layers, strict=True)])
-    results, pull, inputs = jax.vjp(forward, jax.tree.map(jnp.zeros_like, shapes), has_aux=True)
+    results, pullback, inputs = jax.vjp(forward, jax.tree.map(jnp.zeros_like, shapes), has_aux=True)
 
     def jacobian(cotangents: Channels) -> list[Layer]:
         # The first channel is the value, the only one that a bias reaches.
         return [
             (_total(x[:, :, None] * g[:, None, :] for x, g in zip(xs, gs, strict=True)), gs[0])
-            for xs, gs in zip(inputs, pull([cotangents[key] for key in keys])[0], strict=True)
+            for xs, gs in zip(inputs, pullback([cotangents[key] for key in keys])[0], strict=True)
         ]
 
     return dict(zip(keys, results, strict=True)), jacobian

@@ -125,21 +125,21 @@ class Perceptron(Network):
         names = [str(name) for name in (mlp.periodic if isinstance(mlp.periodic, list | tuple) else [mlp.periodic])]
         if stray := sorted(set(names) - set(system.coordinates)):
             raise PinnionError(f"`periodic` names {stray[0]}, which is in no domain: {', '.join(system.coordinates)}.")
-        if mlp.complex_weights and not system._complex:
+        if mlp.complex_weights and not system.is_complex:
             raise PinnionError("`complex_weights` needs a complex problem: a complex u0, or sp.I in an equation.")
         random = np.random.default_rng(seed)
         periodic = np.isin(system.coordinates, names)
         turns = random.normal(0, mlp.wavelengths, (size, mlp.fourier))
         turns = np.hstack([np.eye(size)[:, periodic], np.where(periodic[:, None], turns.round(), turns)])
         self._plain = np.eye(size)[:, ~periodic]
-        self._frequencies = np.tile(2 * np.pi * turns * (radius / np.ptp(system._box, axis=1))[:, None], 2)
+        self._frequencies = np.tile(2 * np.pi * turns * (radius / np.ptp(system.box, axis=1))[:, None], 2)
         self._phases = np.repeat([0, np.pi / 2], turns.shape[1])
 
         activation = getattr(mlp.activation, "__name__", type(mlp.activation).__name__)
         self.identity = f"{activation} {self._frequencies.round(6).tolist()}"
 
         features = self._plain.shape[1] + len(self._phases)
-        sizes = [features, *[mlp.width] * mlp.depth, system._outputs // (1 + mlp.complex_weights)]
+        sizes = [features, *[mlp.width] * mlp.depth, system.outputs // (1 + mlp.complex_weights)]
         self.weights = {}
         for layer, shape in enumerate(itertools.pairwise(sizes)):
             # Biases spread the first layer's units over the domain. A small last layer starts near the offset.
@@ -166,12 +166,12 @@ class Perceptron(Network):
     ) -> tuple[ByOperator, Callable[[ByOperator], dict[str, jax.Array]]]:
         """`jets`, and a function from their cotangents to each point's own gradient of the weights."""
         pushed, jacobian = push_with_jacobian(*self._arguments(weights, x, operators))
-        jets, pull = jax.vjp(
+        jets, pullback = jax.vjp(
             lambda found: {op: real_outputs(found[op]) for op in operators}, {op: pushed[_key(op)] for op in operators}
         )
 
         def gradients(cotangents: ByOperator) -> dict[str, jax.Array]:
-            layers = jacobian({_key(operator): found for operator, found in pull(cotangents)[0].items()})
+            layers = jacobian({_key(operator): found for operator, found in pullback(cotangents)[0].items()})
             return dict(zip(self.weights, itertools.chain(*layers), strict=True))
 
         return jets, gradients
@@ -230,7 +230,7 @@ class FlaxNetwork(Network):
         if not isinstance(module, nnx.Module | linen.Module):
             raise PinnionError(f"`network` must be a train.MLP, or a Flax NNX or Linen module, not {module!r:.60}.")
         self.identity = type(module).__name__
-        example, fields = np.zeros((3, len(middle))), len(system._axes)
+        example, fields = np.zeros((3, len(middle))), len(system.axes)
         inputs = {"x": Array(example.shape[1:], "float64", rows=True)}
         with blamed(inputs):
             variables = (
@@ -242,11 +242,11 @@ class FlaxNetwork(Network):
         is_complex = found.dtype.kind == "c"
         if (
             found.shape[:1] != (3,)
-            or found.size * (1 + is_complex) != 3 * system._outputs
-            or is_complex > system._complex
+            or found.size * (1 + is_complex) != 3 * system.outputs
+            or is_complex > system.is_complex
         ):
             need = (
-                f"{fields} complex outputs or {2 * fields} real ones" if system._complex else f"{fields} real outputs"
+                f"{fields} complex outputs or {2 * fields} real ones" if system.is_complex else f"{fields} real outputs"
             )
             raise PinnionError(
                 f"The network maps 3 points to {found.dtype}{list(found.shape)}, but each point needs {need}."

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import cho_solve
 
-from pinnion.export.program.stages import LOSSES, Arrays, Call, Stage
+from pinnion.export.program.stages import LOSSES, Arrays, Stage, StageCall
 from pinnion.runtime import PinnionError
 from pinnion.train._problems.regions import count
 
@@ -80,7 +80,7 @@ class _Step:
         first = [Stage("linearise", self._linearise, "split"), Stage("factor", self._factor)]
         return [*first, *again * self.attempts, Stage("accept", self._accept)]
 
-    def _linearise(self, call: Call) -> tuple[Arrays, Arrays]:
+    def _linearise(self, call: StageCall) -> tuple[Arrays, Arrays]:
         objective, state = self.objective, call.state
 
         def of_tile(group: Group, tile: Tile) -> dict[str, jax.Array]:
@@ -90,12 +90,12 @@ class _Step:
 
         return objective.total(call, of_tile), {}
 
-    def _rows(self, call: Call, group: Group, tile: Tile) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def _rows(self, call: StageCall, group: Group, tile: Tile) -> tuple[jax.Array, jax.Array, jax.Array]:
         """A tile's residuals; and the same weighted and flat, with their Jacobian."""
         found, jacobian = group.linearise(call.state, self.objective.ansatz.variables(call.state), tile)
         return found, _weighted(tile, found), jacobian.reshape(found.size, -1)
 
-    def _factor(self, call: Call) -> tuple[Arrays, Arrays]:
+    def _factor(self, call: StageCall) -> tuple[Arrays, Arrays]:
         normal, slope = call.values["normal"], call.values["slope"]
         shift, factor = self._factorise(call, normal)
         start = {"step": jnp.zeros_like(slope), "pull": slope, "attempt": call.values[SUMS]}
@@ -105,13 +105,13 @@ class _Step:
         }
         return {"shift": shift, "factor": factor} | start | records, {}
 
-    def _factorise(self, call: Call, gram: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _factorise(self, call: StageCall, gram: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The damping, and the Cholesky factor of the damped matrix."""
         identity = jnp.eye(len(gram), dtype=gram.dtype)
         shift = call.state[self.damping] * jnp.sum(gram * identity) / self.objective.ansatz.size
         return shift, jax.lax.linalg.cholesky(gram + shift * identity, symmetrize_input=False)
 
-    def _correct(self, call: Call) -> tuple[Arrays, Arrays]:
+    def _correct(self, call: StageCall) -> tuple[Arrays, Arrays]:
         values = call.values
         step = values["step"] - cho_solve((values["factor"], True), values["pull"] + values["shift"] * values["step"])
         return {
@@ -120,25 +120,25 @@ class _Step:
             "found": _append(values["found"], values["attempt"][0]),
         }, {}
 
-    def _attempt(self, call: Call) -> tuple[Arrays, Arrays]:
+    def _attempt(self, call: StageCall) -> tuple[Arrays, Arrays]:
         objective, ansatz, state = self.objective, self.objective.ansatz, call.state
         variables = ansatz.variables(state)
         moved = self._moved(call, call.values["step"])
 
         def of_tile(group: Group, tile: Tile) -> tuple[jax.Array, Arrays]:
             found = group.residuals(state, moved, tile)
-            _, pull = jax.vjp(lambda variables: group.residuals(state, variables, tile), variables)
-            return group.losses(state, tile, found), pull(tile.weight * found)[0]
+            _, pullback = jax.vjp(lambda variables: group.residuals(state, variables, tile), variables)
+            return group.losses(state, tile, found), pullback(tile.weight * found)[0]
 
         losses, pulled = objective.total(call, of_tile)
         return {"attempt": losses, "pull": ansatz.flatten(jax.tree.map(jnp.conj, pulled))}, {}
 
-    def _accept(self, call: Call) -> tuple[Arrays, Arrays]:
+    def _accept(self, call: StageCall) -> tuple[Arrays, Arrays]:
         values = call.values
         found = _append(values["found"], values["attempt"][0])
         return self._choose(call, values[SUMS], values["slope"], values["shift"], values["steps"], found)
 
-    def over_residuals(self, call: Call) -> tuple[Arrays, Arrays]:
+    def over_residuals(self, call: StageCall) -> tuple[Arrays, Arrays]:
         """The same step through JJ', for fewer residuals than weights. It needs all of J, so one worker does it."""
         objective, state = self.objective, call.state
         whole = [(group, group.tiles(state, sum(group.sizes))[1](np.int32(0))) for group in objective.groups]
@@ -156,12 +156,12 @@ class _Step:
         steps, tried = jax.lax.scan(attempt, residuals, length=self.attempts)[1]
         return self._choose(call, losses, residuals @ jacobian, shift, steps, tried)
 
-    def _moved(self, call: Call, step: jax.Array) -> dict[str, jax.Array]:
+    def _moved(self, call: StageCall, step: jax.Array) -> dict[str, jax.Array]:
         ansatz = self.objective.ansatz
         return ansatz.unflatten(ansatz.flatten(ansatz.variables(call.state)) + step)
 
     def _choose(
-        self, call: Call, losses: jax.Array, slope: jax.Array, shift: jax.Array, steps: jax.Array, found: jax.Array
+        self, call: StageCall, losses: jax.Array, slope: jax.Array, shift: jax.Array, steps: jax.Array, found: jax.Array
     ) -> tuple[Arrays, Arrays]:
         """Take the best of the `steps`, whose losses are `found`. NaN, from a failed factorisation, is a refusal."""
         promised = jnp.sum(steps[0] * (shift * steps[0] - slope))

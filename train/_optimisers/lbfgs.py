@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pinnion.export.program.stages import LOSSES, Arrays, Call, Stage
+from pinnion.export.program.stages import LOSSES, Arrays, Stage, StageCall
 from pinnion.train._problems.regions import count
 
 from .methods import SUMS, Method, Plan
@@ -42,11 +42,11 @@ class LBFGS(Method):
             "length": np.ones((), dtype),
         }
 
-        def gradient(call: Call) -> tuple[Arrays, Arrays]:
+        def gradient(call: StageCall) -> tuple[Arrays, Arrays]:
             losses, slopes = objective.value_and_gradient(call, ansatz.variables(call.state))
             return {SUMS: losses, "slope": ansatz.flatten(slopes)}, {}
 
-        def propose(call: Call) -> tuple[Arrays, Arrays]:
+        def propose(call: StageCall) -> tuple[Arrays, Arrays]:
             own, slope = {name: call.state[prefix + name] for name in first}, call.values["slope"]
             newest = {"moves": own["move"], "changes": slope - own["slope"]}
             # If the points or the terms' weights have changed, so has the loss, and the pair says nothing of it.
@@ -56,11 +56,11 @@ class LBFGS(Method):
             step = -own["length"] * _inverse_hessian_times(slope, kept["moves"], kept["changes"])
             return {"step": step}, {prefix + name: value for name, value in (kept | {"slope": slope}).items()}
 
-        def attempt(call: Call) -> tuple[Arrays, Arrays]:
+        def attempt(call: StageCall) -> tuple[Arrays, Arrays]:
             flat = ansatz.flatten(ansatz.variables(call.state)) + call.values["step"]
             return {"attempt": objective.value(call, ansatz.unflatten(flat))}, {}
 
-        def accept(call: Call) -> tuple[Arrays, Arrays]:
+        def accept(call: StageCall) -> tuple[Arrays, Arrays]:
             step, losses = call.values["step"], call.values[SUMS]
             expected, found = jnp.sum(step * call.values["slope"]), call.values["attempt"][0] - losses[0]
             good = found <= 1e-4 * expected

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import optax
 
-from pinnion.export.program.stages import LOSSES, Arrays, Call, Stage
+from pinnion.export.program.stages import LOSSES, Arrays, Stage, StageCall
 from pinnion.export.program.trees import NamedTree
 
 from .objective import Objective
@@ -58,11 +58,11 @@ class Optax(Method):
         with jax.enable_x64(ansatz.dtype == np.float64):
             own = NamedTree(jax.jit(self.transformation.init)(ansatz.variables(ansatz.state)), prefix.rstrip("/"))
 
-        def gradient(call: Call) -> tuple[Arrays, Arrays]:
+        def gradient(call: StageCall) -> tuple[Arrays, Arrays]:
             losses, slopes = objective.value_and_gradient(call, ansatz.variables(call.state))
             return {SUMS: losses} | {f"gradient/{name}": slope for name, slope in slopes.items()}, {}
 
-        def update(call: Call) -> tuple[Arrays, Arrays]:
+        def update(call: StageCall) -> tuple[Arrays, Arrays]:
             variables, losses = ansatz.variables(call.state), call.values[SUMS]
             slopes = {name: call.values[f"gradient/{name}"] for name in variables}
             changes, moved = optax.with_extra_args_support(self.transformation).update(

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pinnion.export.program.stages import Call
+from pinnion.export.program.stages import StageCall
 from pinnion.runtime.format.manifest import STEP, Family
 from pinnion.train._geometry import points
 from pinnion.train._networks.ansatz import NETWORK, UNKNOWNS, Ansatz, Variables
@@ -72,8 +72,8 @@ class Group:
 
             def at_point(row: Tile, factor: jax.Array) -> tuple[jax.Array, Variables]:
                 alone = jax.tree.map(lambda leaf: leaf[None], row)
-                found, pull = jax.vjp(lambda variables: self.residuals(state, variables, alone)[0], variables)
-                return found, jax.vmap(pull)(jnp.diag(factor))[0]
+                found, pullback = jax.vjp(lambda variables: self.residuals(state, variables, alone)[0], variables)
+                return found, jax.vmap(pullback)(jnp.diag(factor))[0]
 
             found, gradients = jax.vmap(at_point, out_axes=(0, 1))(tile, factor)
             return found, ansatz.flatten(jax.tree.map(jnp.conj, gradients), (self.width, rows))
@@ -89,10 +89,10 @@ class Group:
             return jax.vmap(at_point)(unknowns, self._by_site(places, jets), tile)
 
         copies = {name: jnp.broadcast_to(value, (rows, *value.shape)) for name, value in unknowns.items()}
-        found, pull = jax.vjp(from_jets, jets, copies)
+        found, pullback = jax.vjp(from_jets, jets, copies)
 
         def component(unit: Any) -> jax.Array:
-            of_jets, gradients = pull(factor * unit)
+            of_jets, gradients = pullback(factor * unit)
             for name, gradient in of_weights(of_jets).items():
                 gradients[NETWORK + name] = functools.reduce(jnp.add, jnp.split(gradient, len(places) // rows))
             return ansatz.flatten(jax.tree.map(jnp.conj, gradients), (rows,))
@@ -164,7 +164,7 @@ class Group:
         whole = state[POINTS + region.name], {key: state[f"{DATA}{region.name}/{key}"] for key in region.data}
         if size == len(whole[0]):
             return whole
-        stream = self.ansatz.system._regions.index(region)
+        stream = self.ansatz.system.regions.index(region)
         rows = jax.lax.rem(points.bits(state[KEY], [state[STEP], stream, 1], (size,)), np.uint32(len(whole[0]))).astype(
             jnp.int32
         )
@@ -222,7 +222,7 @@ class Objective:
     def __init__(self, ansatz: Ansatz, sizes: Mapping[str, int], *, pooled: bool, tile: int) -> None:
         self.ansatz, self.sizes, self.terms, self._tile = ansatz, sizes, ansatz.system.terms, tile
         alike: dict[Any, list[Region]] = {}
-        for region in ansatz.system._regions:
+        for region in ansatz.system.regions:
             form: Any = region
             if isinstance(region, JetRegion):
                 form = (len(region.sites), region.width, pooled or region.operators)
@@ -237,7 +237,7 @@ class Objective:
         tiles = 1 if total <= most else 2 * -(-total // (2 * most))
         return min(total, 16 * -(-total // (16 * tiles)))
 
-    def total(self, call: Call, of_tile: Callable[[Group, Tile], Sum], *, shared: bool = True) -> Sum:
+    def total(self, call: StageCall, of_tile: Callable[[Group, Tile], Sum], *, shared: bool = True) -> Sum:
         """The sum of `of_tile` over this worker's tiles, or over all of them if the work is not `shared`."""
         total: Any = None
         before, in_blocks = np.int32(0), call.family == "block"
@@ -257,7 +257,7 @@ class Objective:
         call.workers = int(before)
         return total
 
-    def value(self, call: Call, variables: Variables, *, shared: bool = True) -> jax.Array:
+    def value(self, call: StageCall, variables: Variables, *, shared: bool = True) -> jax.Array:
         """The `losses`."""
 
         def of_tile(group: Group, tile: Tile) -> jax.Array:
@@ -266,13 +266,13 @@ class Objective:
         return self.total(call, of_tile, shared=shared)
 
     def value_and_gradient(
-        self, call: Call, variables: Variables, *, shared: bool = True
+        self, call: StageCall, variables: Variables, *, shared: bool = True
     ) -> tuple[jax.Array, Variables]:
         """The `losses`, and the direction in which the loss rises fastest."""
 
         def of_tile(group: Group, tile: Tile) -> tuple[jax.Array, Variables]:
-            residuals, pull = jax.vjp(lambda variables: group.residuals(call.state, variables, tile), variables)
-            (gradient,) = pull(2 * tile.weight * residuals)
+            residuals, pullback = jax.vjp(lambda variables: group.residuals(call.state, variables, tile), variables)
+            (gradient,) = pullback(2 * tile.weight * residuals)
             return group.losses(call.state, tile, residuals), jax.tree.map(jnp.conj, gradient)
 
         return self.total(call, of_tile, shared=shared)

@@ -42,7 +42,7 @@ class ODE(System):
         observations: `(ts, values)` to fit, where `values` has shape `(len(ts), *u0.shape)`.
     """
 
-    _starts_at_offset = True
+    starts_at_offset = True
 
     def __init__(
         self,
@@ -57,8 +57,8 @@ class ODE(System):
         self._f, self._u0 = f, numbers(u0, "u0")
         if not self._u0.size:
             raise PinnionError("u0 is empty. Give the initial value of at least one variable.")
-        self.coordinates, self._box = ("t",), interval(span, "t")[None]
-        self._axes, self._complex = ((0,),) * self._u0.size, np.iscomplexobj(self._u0)
+        self.coordinates, self.box = ("t",), interval(span, "t")[None]
+        self.axes, self.is_complex = ((0,),) * self._u0.size, np.iscomplexobj(self._u0)
         self.parameters = {str(k): numbers(v, f"The parameter {k}") for k, v in (parameters or {}).items()}
         self.unknowns = {str(k): numbers(v, f"The unknown {k}") for k, v in (unknowns or {}).items()}
         self._check_f()
@@ -67,13 +67,13 @@ class ODE(System):
         def equation(xp: ModuleType, x: Any, jets: Jets, constants: Constants, data: Any) -> list[jax.Array]:
             return [jets[0][SLOPE] - self._rate(jets[0][VALUE], x[0], constants)]
 
-        here, width = (lambda xp, x: x,), self._outputs
-        self._regions = [
+        here, width = (lambda xp, x: x,), self.outputs
+        self.regions = [
             JetRegion(
                 name=INTERIOR,
                 role="equation",
                 terms={"equation": width},
-                box=self._box,
+                box=self.box,
                 data={},
                 operators=(VALUE, SLOPE),
                 sites=here,
@@ -82,12 +82,12 @@ class ODE(System):
         ]
         if observations is not None:
             points, values = self._observed(observations)
-            self._regions.append(
+            self.regions.append(
                 JetRegion(
                     name="observation",
                     role="observation",
                     terms={"observation": width},
-                    box=self._box,
+                    box=self.box,
                     points=points,
                     data={"values": values},
                     operators=(VALUE,),
@@ -103,20 +103,20 @@ class ODE(System):
         if missed := sorted(set(constants) - set(named_by(self._f, constants))):
             raise PinnionError(f"f does not take {missed[0]}. It gets each parameter and unknown by keyword.")
         with jax.enable_x64(), blamed({}):
-            rate = jax.eval_shape(lambda u, t, c: jnp.asarray(self._f(u, t, **c)), self._u0, self._box[0, 0], constants)
+            rate = jax.eval_shape(lambda u, t, c: jnp.asarray(self._f(u, t, **c)), self._u0, self.box[0, 0], constants)
         if rate.shape != self._u0.shape:
             raise PinnionError(
                 f"f returns shape {rate.shape}, but u0 has shape {self._u0.shape}, and the residual would broadcast. "
                 "Make them the same."
             )
-        if rate.dtype.kind == "c" and not self._complex:
+        if rate.dtype.kind == "c" and not self.is_complex:
             raise PinnionError("f returns complex values, but u0 is real. Give a complex u0: np.asarray(u0, complex).")
 
     def _observed(self, observations: Any) -> tuple[np.ndarray, np.ndarray]:
         if not isinstance(observations, tuple | list) or len(observations) != 2:
             raise PinnionError("The observations of an ODE must be a pair, (ts, values).")
         points = check_points(observations[0], "observation", self)
-        values = numbers(observations[1], "The values of observation", real=not self._complex)
+        values = numbers(observations[1], "The values of observation", real=not self.is_complex)
         if values.shape != (expected := (len(points), *self._u0.shape)):
             raise PinnionError(
                 f"The values of observation have shape {values.shape}, but {len(points)} times and this u0 need "
@@ -125,40 +125,40 @@ class ODE(System):
         return points, self._as_outputs(values.reshape(len(points), -1))
 
     def _as_outputs(self, values: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(values, complex).view(float) if self._complex else values
+        return np.ascontiguousarray(values, complex).view(float) if self.is_complex else values
 
     def _rate(self, outputs: jax.Array, t: jax.Array, constants: Constants) -> jax.Array:
-        u = self._present(outputs)
+        u = self.present(outputs)
         return as_reals(jnp.asarray(self._f(u, t, **constants)).astype(u.dtype))
 
-    def _present(self, outputs: jax.Array) -> jax.Array:
+    def present(self, outputs: jax.Array) -> jax.Array:
         return self._fields(outputs).reshape(*outputs.shape[:-1], *self._u0.shape)
 
     def _rates_near_start(self, amplitude: np.ndarray | float) -> np.ndarray:
         """At some fixed times, and states within `amplitude` of the first."""
         random = np.random.default_rng(0)
-        states = self._as_outputs(self._u0.ravel()) + amplitude * random.uniform(-1, 1, (64, self._outputs))
+        states = self._as_outputs(self._u0.ravel()) + amplitude * random.uniform(-1, 1, (64, self.outputs))
         with jax.enable_x64():
-            ts = self._regions[0].uniform(random, 64)[:, 0]
+            ts = self.regions[0].uniform(random, 64)[:, 0]
             return np.asarray(self._rates(states, ts, self.unknowns | self.parameters))
 
-    def _identity(self) -> str:
+    def identity(self) -> str:
         return " ".join([str(self), *(f"{rate:.5g}" for rate in self._rates_near_start(0.1)[0])])
 
-    def _scales(self) -> Scales:
+    def scales(self) -> Scales:
         """A variable's amplitude is how far its first rate would carry it, or its own size if that is less."""
-        start, span = self._as_outputs(self._u0.ravel()), np.ptp(self._box)
+        start, span = self._as_outputs(self._u0.ravel()), np.ptp(self.box)
 
         def size(outputs: np.ndarray) -> np.ndarray:
             fields = np.nan_to_num(outputs, posinf=0, neginf=0).reshape(len(outputs), self._u0.size, -1)
-            return np.repeat(np.sqrt(np.mean(np.sum(fields**2, 2), 0)), 1 + self._complex)
+            return np.repeat(np.sqrt(np.mean(np.sum(fields**2, 2), 0)), 1 + self.is_complex)
 
         def travel(amplitude: np.ndarray) -> np.ndarray:
             return span * size(self._rates_near_start(amplitude))
 
         own, first = size(start[None]), travel(0 * start)
         amplitude = np.where((own > 0) & ((first == 0) | (first > own)), own, first)
-        for region in self._regions[1:]:
+        for region in self.regions[1:]:
             seen = size(region.data["values"] - start)
             amplitude = np.where(seen > 0, seen, amplitude)
         while not amplitude.all():  # those at rest are driven by the others
@@ -168,6 +168,6 @@ class ODE(System):
         return Scales(start, amplitude, {INTERIOR: 2 * amplitude / span, "observation": amplitude})
 
     def __str__(self) -> str:
-        low, high = self._box[0]
+        low, high = self.box[0]
         lines = [f"equation: du/dt = f(u, t), u of shape {self._u0.shape}  for {low:g} <= t <= {high:g}"]
-        return "\n".join(lines + [f"observation: u at {len(r.data['values'])} times" for r in self._regions[1:]])
+        return "\n".join(lines + [f"observation: u at {len(r.data['values'])} times" for r in self.regions[1:]])

@@ -87,7 +87,7 @@ class Problem(System):
         if not isinstance(domain, Mapping) or not domain:
             raise PinnionError("A problem needs a domain: an interval for each coordinate, as {x: (0, 1), t: (0, 2)}.")
         self.coordinates = tuple(map(str, domain))
-        self._box = np.array([interval(ends, str(symbol)) for symbol, ends in domain.items()])
+        self.box = np.array([interval(ends, str(symbol)) for symbol, ends in domain.items()])
         self.unknowns, self.parameters = _constants(unknowns, "unknown"), _constants(parameters, "parameter")
         constants = self.unknowns | self.parameters
         _check_distinct([*self.coordinates, *self.unknowns, *self.parameters], "coordinates, unknowns and parameters")
@@ -109,25 +109,25 @@ class Problem(System):
         if not all(isinstance(field, AppliedUndef) for field in fields):
             raise PinnionError(f"`fields` must be fields with their arguments, such as [u(x, y)], not {fields!r:.60}.")
         found = symbolic.find_fields([*fields, *expressions.values()], self.coordinates)
-        found = found or {"u": tuple(range(len(self._box)))}
-        self.fields, self._axes = tuple(found), tuple(found.values())
+        found = found or {"u": tuple(range(len(self.box)))}
+        self.fields, self.axes = tuple(found), tuple(found.values())
         observed = [given.values for given in self._written.values() if isinstance(given, Observed)]
-        self._complex = any(whole.has(sp.I) for whole in expressions.values()) or any(
+        self.is_complex = any(whole.has(sp.I) for whole in expressions.values()) or any(
             np.iscomplexobj(value) for value in [*constants.values(), *observed]
         )
 
-        translator = symbolic.Translator(self.coordinates, self._box, found, constants, self._complex)
+        translator = symbolic.Translator(self.coordinates, self.box, found, constants, self.is_complex)
         parts = {name: translator.components(whole, name) for name, whole in expressions.items()}
         interior = {name: parts[name] for name, given in listed[0] if not isinstance(given, Residual | Observed)}
-        self._regions = [self._jet_region(translator, INTERIOR, "equation", interior, self._box)] if interior else []
+        self.regions = [self._jet_region(translator, INTERIOR, "equation", interior, self.box)] if interior else []
         for name, given in self._written.items():
             if isinstance(given, Residual):
-                self._regions.append(self._function(name, given, name in dict(listed[0])))
+                self.regions.append(self._function(name, given, name in dict(listed[0])))
             elif isinstance(given, Observed):
-                self._regions.append(self._observed(translator, name, parts[name], given))
+                self.regions.append(self._observed(translator, name, parts[name], given))
             elif name not in interior:
                 box = translator.face(parts[name])
-                self._regions.append(self._jet_region(translator, name, "condition", {name: parts[name]}, box))
+                self.regions.append(self._jet_region(translator, name, "condition", {name: parts[name]}, box))
 
     def _check_symbols(self, expressions: Mapping[str, sp.Expr]) -> None:
         known = {*self.coordinates, *self.unknowns, *self.parameters}
@@ -184,10 +184,10 @@ class Problem(System):
                     f"{name} has {len(values)} values, but its {key} has shape {column.shape}. Give 1-D arrays of the "
                     "same length."
                 )
-        filled = [columns.get(key, ends.mean()) for key, ends in zip(self.coordinates, self._box, strict=True)]
+        filled = [columns.get(key, ends.mean()) for key, ends in zip(self.coordinates, self.box, strict=True)]
         points = check_points(np.stack([np.broadcast_to(column, values.shape) for column in filled], 1), name, self)
         reals = np.stack([values.real, values.imag], 1)[:, : len(parts)]
-        return self._jet_region(translator, name, "observation", {name: parts}, self._box, (points, reals))
+        return self._jet_region(translator, name, "observation", {name: parts}, self.box, (points, reals))
 
     def _function(self, name: str, given: Residual, is_equation: bool) -> FunctionRegion:
         points = check_points(given.points, name, self)
@@ -209,14 +209,14 @@ class Problem(System):
                 at = jnp.asarray(at, point.dtype)
                 if at.size != point.size:
                     raise PinnionError(f"{name} calls u on shape {at.shape}, but u takes one point, {point.shape}.")
-                return self._present(outputs(at.reshape(point.shape)))
+                return self.present(outputs(at.reshape(point.shape)))
 
             own = row if is_dict else row.get("values")
             return jnp.asarray(given.fn(u, point, own, **named_by(given.fn, constants)))
 
         with jax.enable_x64(), blamed({}):
             shape = jax.eval_shape(
-                lambda *given: raw(lambda at: jnp.full(self._outputs, at.sum()), *given),
+                lambda *given: raw(lambda at: jnp.full(self.outputs, at.sum()), *given),
                 points[0],
                 self.unknowns | self.parameters,
                 {key: column[0] for key, column in data.items()},
@@ -230,16 +230,16 @@ class Problem(System):
             name=name,
             role="equation" if is_equation else "condition",
             terms={name: shape.size * (1 + (shape.dtype.kind == "c"))},
-            box=self._box,
+            box=self.box,
             points=points,
             data=data,
             residual=lambda *given: as_reals(raw(*given)),
         )
 
-    def _scales(self) -> Scales:
+    def scales(self) -> Scales:
         return scales.estimate(self)
 
-    def _present(self, outputs: jax.Array) -> jax.Array | dict[str, jax.Array]:
+    def present(self, outputs: jax.Array) -> jax.Array | dict[str, jax.Array]:
         values = self._fields(outputs)
         return values[..., 0] if len(self.fields) == 1 else {name: values[..., i] for i, name in enumerate(self.fields)}
 
@@ -253,7 +253,7 @@ class Problem(System):
 
     def __str__(self) -> str:
         lines = []
-        for region in self._regions:
+        for region in self.regions:
             places = [
                 f"{name} = {low:g}" if low == high else f"{low:g} <= {name} <= {high:g}"
                 for name, (low, high) in zip(self.coordinates, region.box, strict=True)

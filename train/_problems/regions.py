@@ -78,49 +78,54 @@ class Scales:
 
 
 class System(abc.ABC):
-    """The base of `Problem` and `ODE`. A complex field is two real outputs, side by side."""
+    """What networks, samplers and optimisers know of a `Problem` or an `ODE`.
+
+    A complex field is two real outputs, side by side.
+    """
 
     coordinates: tuple[str, ...]
     fields: tuple[str, ...] = ("u",)
     unknowns: dict[str, np.ndarray]
     parameters: dict[str, np.ndarray]
-    _box: np.ndarray
-    _axes: tuple[tuple[int, ...], ...]  # for each scalar field, the coordinates that it depends on
-    _complex: bool
-    _regions: list[Region]
-    _starts_at_offset = False  # whether the outputs equal their offsets, exactly, where the first coordinate starts
+    box: np.ndarray  # the two ends of each coordinate
+    axes: tuple[tuple[int, ...], ...]  # for each scalar field, the coordinates that it depends on
+    is_complex: bool
+    regions: list[Region]
+    starts_at_offset = False  # whether the outputs equal their offsets, exactly, where the first coordinate starts
 
     @property
     def terms(self) -> tuple[str, ...]:
         """The names of the residual terms, as losses and weights use them."""
-        return tuple(name for region in self._regions for name in region.terms)
+        return tuple(name for region in self.regions for name in region.terms)
 
     @property
-    def _outputs(self) -> int:
-        return len(self._axes) * (1 + self._complex)
+    def outputs(self) -> int:
+        """How many real numbers the network gives at a point."""
+        return len(self.axes) * (1 + self.is_complex)
 
-    def _identity(self) -> str:
+    def identity(self) -> str:
         """Text that differs between problems, so that one's checkpoint is not taken for another's."""
         return str(self)
 
     @abc.abstractmethod
-    def _scales(self) -> Scales: ...
+    def scales(self) -> Scales:
+        """Estimates of the sizes of the outputs and the residuals."""
 
     @abc.abstractmethod
-    def _present(self, outputs: jax.Array) -> jax.Array | dict[str, jax.Array]:
+    def present(self, outputs: jax.Array) -> jax.Array | dict[str, jax.Array]:
         """The real outputs (last axis) in the form that the user knows."""
 
     def _fields(self, outputs: jax.Array) -> jax.Array:
         """The real outputs as one number for each field."""
-        return jax.lax.complex(outputs[..., 0::2], outputs[..., 1::2]) if self._complex else outputs
+        return jax.lax.complex(outputs[..., 0::2], outputs[..., 1::2]) if self.is_complex else outputs
 
-    def _at_own_axes(self, outputs: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    def at_own_axes(self, outputs: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
         """`outputs(x)`, but each field sees the middle of any coordinate that it does not depend on."""
         result = None
-        for axes in dict.fromkeys(self._axes):
-            seen = np.isin(np.arange(len(self._box)), axes)
-            found = outputs(x if seen.all() else jnp.where(seen, x, self._box.mean(1).astype(x.dtype)))
-            mine = np.repeat([own == axes for own in self._axes], 1 + self._complex)
+        for axes in dict.fromkeys(self.axes):
+            seen = np.isin(np.arange(len(self.box)), axes)
+            found = outputs(x if seen.all() else jnp.where(seen, x, self.box.mean(1).astype(x.dtype)))
+            mine = np.repeat([own == axes for own in self.axes], 1 + self.is_complex)
             result = found if result is None else jnp.where(mine, found, result)
         assert result is not None
         return result
@@ -185,7 +190,7 @@ def check_points(points: Any, what: str, system: System) -> np.ndarray:
             f"The points of {what} have shape {found.shape}, but must be (n, {size}): "
             f"a column for each of {', '.join(system.coordinates)}."
         )
-    for name, column, (low, high) in zip(system.coordinates, found.T, system._box, strict=True):
+    for name, column, (low, high) in zip(system.coordinates, found.T, system.box, strict=True):
         slack = 1e-6 * (high - low)  # points may have been held in float32
         if (outside := column[(column < low - slack) | (column > high + slack)]).size:
             raise PinnionError(

@@ -23,9 +23,9 @@ Probe = Callable[[np.ndarray, np.ndarray], np.ndarray]  # (offset, amplitude) ->
 
 
 def estimate(system: System) -> Scales:
-    probes = {region: _probe(system, region) for region in system._regions}
-    parts = 1 + system._complex
-    fields = np.repeat(np.eye(len(system._axes)), parts, axis=1)  # which outputs are each field's
+    probes = {region: _probe(system, region) for region in system.regions}
+    parts = 1 + system.is_complex
+    fields = np.repeat(np.eye(len(system.axes)), parts, axis=1)  # which outputs are each field's
     with np.errstate(all="ignore"):
         offset = _offsets(system, probes)
         amplitude = _amplitudes(probes, offset, fields) @ fields
@@ -36,7 +36,7 @@ def estimate(system: System) -> Scales:
 def _probe(system: System, region: Region) -> Probe:
     """Residuals for fields that are `offset + amplitude * sin(k . x + phase)`, with another k at each point."""
     random = np.random.default_rng(0)
-    size, outputs = len(system._box), system._outputs
+    size, outputs = len(system.box), system.outputs
     if region.points is None:
         rows, x = np.arange(0), region.uniform(random, SAMPLES)
     else:
@@ -44,8 +44,8 @@ def _probe(system: System, region: Region) -> Probe:
         x = region.points[rows]
     data = {key: column[rows] for key, column in region.data.items()}
     k = random.uniform(2, 4, (SAMPLES, outputs, size)) * random.choice([-1, 1], (SAMPLES, outputs, size))
-    k /= np.ptp(system._box, axis=1)
-    phase = random.uniform(0, 2 * np.pi, (SAMPLES, outputs)) - k @ system._box.mean(1)
+    k /= np.ptp(system.box, axis=1)
+    phase = random.uniform(0, 2 * np.pi, (SAMPLES, outputs)) - k @ system.box.mean(1)
     constants = system.unknowns | system.parameters
 
     if isinstance(region, FunctionRegion):
@@ -54,7 +54,7 @@ def _probe(system: System, region: Region) -> Probe:
             def trial(at: jax.Array) -> jax.Array:
                 return offset + amplitude * jnp.sin(k @ at + phase)
 
-            return region.residual(functools.partial(system._at_own_axes, trial), row[0], constants, row[1])
+            return region.residual(functools.partial(system.at_own_axes, trial), row[0], constants, row[1])
 
         compiled = jax.jit(jax.vmap(at_point, (None, None, 0, 0, 0, 0)))
 
@@ -91,7 +91,7 @@ def _rms(values: np.ndarray) -> float:
 
 def _offsets(system: System, probes: dict[Region, Probe]) -> np.ndarray:
     """For each output, the mean of the values asked for by the conditions that are linear in it and hold no other."""
-    zero, units = np.zeros(system._outputs), np.eye(system._outputs)
+    zero, units = np.zeros(system.outputs), np.eye(system.outputs)
     asked: list[list[float]] = [[] for _ in units]
     for region, probe in probes.items():
         if region.role == "equation":

@@ -14,13 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from pinnion.export.program.entries import row_entries
-from pinnion.export.program.stages import Arrays, Call, Entry, Program, Stage
+from pinnion.export.program.stages import Arrays, Entry, Program, Stage, StageCall
 from pinnion.runtime import PinnionError
 from pinnion.runtime.format.manifest import Array
 from pinnion.train._geometry.points import Adaptive, Random, Sampler, Sobol
 from pinnion.train._networks.ansatz import Ansatz
 from pinnion.train._networks.networks import MLP, differentiate
-from pinnion.train._optimisers import upkeep
+from pinnion.train._optimisers import adaptation
 from pinnion.train._optimisers.gauss_newton import GaussNewton
 from pinnion.train._optimisers.methods import SUMS, Method, Optax
 from pinnion.train._optimisers.objective import DATA, KEY, POINTS, WEIGHTS, Objective
@@ -58,9 +58,9 @@ def program(
         derivatives: whether to add the entry points `jvp`, `vjp` and `jacobian`, along the coordinates.
     """
     options: dict[str, Any] = {"weights": weights, "balance": balance, "batch": batch, "scaling": scaling}
-    return Setup(problem, network=network, optimizer=optimizer, points=points, dtype=dtype, seed=seed, **options).whole(
-        derivatives
-    )
+    return Formulation(
+        problem, network=network, optimizer=optimizer, points=points, dtype=dtype, seed=seed, **options
+    ).whole(derivatives)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Phase:
     until: int | None
 
 
-class Setup:
+class Formulation:
     """A problem with every choice made: its state, and each of its entry points. See `program`."""
 
     def __init__(
@@ -99,7 +99,7 @@ class Setup:
             self.state = ansatz.state | _weights(problem, weights or {}, ansatz.dtype)
             self.state[KEY] = np.random.SeedSequence(seed).generate_state(1)[0, ...]
             self._place_points(points, np.random.default_rng([seed, 1]))
-            self._sizes = {region.name: len(self.state[POINTS + region.name]) for region in problem._regions}
+            self._sizes = {region.name: len(self.state[POINTS + region.name]) for region in problem.regions}
             self._step = self._step_entry(balance, batch)
 
     def _place_points(self, points: Any, random: np.random.Generator) -> None:
@@ -115,7 +115,7 @@ class Setup:
             points = Sobol(len(own))
         self._sampler: Sampler = points
         self.drawn: list[Region] = []  # the regions whose points are ours to choose
-        for region in problem._regions:
+        for region in problem.regions:
             found = own if own is not None and region.name == INTERIOR else region.points
             if found is None:
                 found = points.draw(region.box, random, region.name == INTERIOR)
@@ -129,7 +129,7 @@ class Setup:
         if self.phases[-1].method._stochastic:
             return Random(n)
         # Twice as many residuals as weights, or the network fits only its points. A line is densely covered anyway.
-        enough = 2 * self.ansatz.size // self.problem._regions[0].width
+        enough = 2 * self.ansatz.size // self.problem.regions[0].width
         return Adaptive(max(n, enough) if coordinates > 1 and enough <= 8192 else n)
 
     def _objective(self, method: Method, batch: int | None = None) -> Objective:
@@ -147,7 +147,7 @@ class Setup:
             self.state |= plan.state
             self.notes += [plan.note] if plan.note else []
             before = self._resampling(phase.method, objective)
-            before += [] if balance is None else upkeep.balance(objective, count(balance, "`balance`"))
+            before += [] if balance is None else adaptation.balance(objective, count(balance, "`balance`"))
             own = [
                 dataclasses.replace(
                     s, name=s.name + f"_{number}" * several, first=phase.first + s.first, until=phase.until
@@ -166,20 +166,20 @@ class Setup:
         sampler = self._sampler
         if isinstance(sampler, Random) and self.drawn:
             every = int(method._stochastic) if sampler.every is None else sampler.every
-            return upkeep.draw(self.drawn, every) if every else []
+            return adaptation.draw(self.drawn, every) if every else []
         if isinstance(sampler, Adaptive) and self._interior in self.drawn:
-            return upkeep.adapt(objective, self._interior, sampler.every or method._adapt_every)
+            return adaptation.adapt(objective, self._interior, sampler.every or method._adapt_every)
         return []
 
     @property
     def _interior(self) -> Region | None:
-        return next((region for region in self.problem._regions if region.name == INTERIOR), None)
+        return next((region for region in self.problem.regions if region.name == INTERIOR), None)
 
     def training(self) -> dict[str, Entry]:
         """ "step"; and "losses", which is the loss and each term's, over all the points, with no step taken."""
         objective = self._objective(self.phases[-1].method)
 
-        def losses(call: Call) -> tuple[Arrays, Arrays]:
+        def losses(call: StageCall) -> tuple[Arrays, Arrays]:
             return {SUMS: objective.value(call, self.ansatz.variables(call.state))}, {}
 
         stage = self._sums or Stage("losses", losses, "split")
@@ -190,7 +190,7 @@ class Setup:
 
         def fn(state: Arrays, x: jax.Array) -> Any:
             outputs = functools.partial(self.ansatz.outputs, self.ansatz.weights(state))
-            return self.problem._present(differentiate(outputs, index)(x))
+            return self.problem.present(differentiate(outputs, index)(x))
 
         return fn
 
@@ -211,16 +211,16 @@ class Setup:
         sizes = [
             f"{size:.6g}" for sizes in (scales.offset, scales.amplitude, *scales.residuals.values()) for size in sizes
         ]
-        equations = next((region for region in problem._regions if region.role == "equation"), problem._regions[0])
+        equations = next((region for region in problem.regions if region.role == "equation"), problem.regions[0])
         metadata = {
             "coordinates": list(problem.coordinates),
             "fields": list(problem.fields),
-            "domain": problem._box.tolist(),
+            "domain": problem.box.tolist(),
             "problem": str(problem).splitlines(),
             "notes": self.notes,
         } | ({} if equations in self.drawn else {"geometry": POINTS + equations.name})
         identity = hashlib.sha256(
-            " ".join([problem._identity(), self.ansatz.network.identity, *sizes]).encode()
+            " ".join([problem.identity(), self.ansatz.network.identity, *sizes]).encode()
         ).hexdigest()
         return Program(dict(self.state if state is None else state), entries, identity, metadata)
 

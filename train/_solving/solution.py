@@ -24,7 +24,7 @@ from pinnion.runtime.support.processor import allowed_cores
 from pinnion.train._networks.ansatz import UNKNOWNS
 from pinnion.train._problems.regions import count
 
-from .program import RowFunction, Setup
+from .program import Formulation, RowFunction
 
 Reason = Literal["converged", "stalled", "seconds", "steps", "callback"]
 
@@ -39,7 +39,7 @@ _MESSAGES = {
 }
 
 
-class Workshop:
+class ModelBuilder:
     """Builds programs for one device, each in a folder that lasts as long as its model."""
 
     def __init__(self, device: str, threads: int | None) -> None:
@@ -71,8 +71,8 @@ class Solution:
 
     def __init__(
         self,
-        setup: Setup,
-        workshop: Workshop,
+        formulation: Formulation,
+        builder: ModelBuilder,
         model: Model,
         reason: Reason,
         losses: dict[str, float],
@@ -81,10 +81,10 @@ class Solution:
         compile_seconds: float,
         seconds: float,
     ) -> None:
-        self._setup, self._workshop, self.model = setup, workshop, model
+        self._formulation, self._builder, self.model = formulation, builder, model
         self.reason, self.message, self.losses, self.held_out = reason, _MESSAGES[reason], losses, held_out
         self.compile_seconds, self.seconds = compile_seconds, seconds
-        self._evaluators: dict[Any, Model] = {(0,) * len(setup.problem.coordinates): model}
+        self._evaluators: dict[Any, Model] = {(0,) * len(formulation.problem.coordinates): model}
 
     @property
     def steps(self) -> int:
@@ -98,7 +98,7 @@ class Solution:
     @property
     def unknowns(self) -> dict[str, Any]:
         """The constants that were found, by name."""
-        found = {name: self.model.state[UNKNOWNS + name] for name in self._setup.problem.unknowns}
+        found = {name: self.model.state[UNKNOWNS + name] for name in self._formulation.problem.unknowns}
         return {name: value if value.ndim else value.item() for name, value in found.items()}
 
     def __call__(self, /, *coordinates: Any, **named: Any) -> Any:
@@ -106,7 +106,11 @@ class Solution:
 
     def derivative(self, *along: Any) -> Callable[..., Any]:
         """A derivative, to call like the solution. `along` is as for SymPy's `diff`: (x, t), or (x, 2)."""
-        names, orders, last = self._setup.problem.coordinates, [0] * len(self._setup.problem.coordinates), None
+        names, orders, last = (
+            self._formulation.problem.coordinates,
+            [0] * len(self._formulation.problem.coordinates),
+            None,
+        )
         for given in along:
             if str(given) in names:
                 last = names.index(str(given))
@@ -115,11 +119,11 @@ class Solution:
                 orders[last], last = orders[last] + int(given) - 1, None
             else:
                 raise PinnionError(f"Cannot differentiate along {given!r}. The coordinates are {', '.join(names)}.")
-        return functools.partial(self._at, tuple(orders), self._setup.fields(tuple(orders)))
+        return functools.partial(self._at, tuple(orders), self._formulation.fields(tuple(orders)))
 
     def residual(self, /, *coordinates: Any, **named: Any) -> np.ndarray:
         """The size of the equations' dimensionless residual."""
-        if (residual := self._setup.residual()) is None:
+        if (residual := self._formulation.residual()) is None:
             raise PinnionError("This problem has no equation that holds throughout its domain, only at given points.")
         return self._at("residual", residual, *coordinates, **named)
 
@@ -133,16 +137,16 @@ class Solution:
     ) -> Path:
         """Compile `train.program`'s artifact, with the trained state. It evaluates, and can go on training."""
         return export.build(
-            self._setup.whole(derivatives, self.model.state), path, targets=targets, overwrite=overwrite
+            self._formulation.whole(derivatives, self.model.state), path, targets=targets, overwrite=overwrite
         )
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """Draw the solution, the residual and the history. Gives the Matplotlib figure, and saves it to `path`."""
-        residual = (lambda x: self.residual(*x.T)) if self._setup.residual() else None
+        residual = (lambda x: self.residual(*x.T)) if self._formulation.residual() else None
         return draw(self.model, lambda x: self(*x.T), residual, path)
 
     def _at(self, key: Any, fn: RowFunction, /, *given: Any, **named: Any) -> Any:
-        names = self._setup.problem.coordinates
+        names = self._formulation.problem.coordinates
         if len(given) > len(names) or set(named) != set(names[len(given) :]):
             raise PinnionError(f"The solution takes one array for each coordinate: ({', '.join(names)}).")
         columns = [np.asarray(column) for column in (*given, *(named[name] for name in names[len(given) :]))]
@@ -150,7 +154,7 @@ class Solution:
             shapes = ", ".join(f"{name} is {column.shape}" for name, column in zip(names, columns, strict=True))
             raise PinnionError(f"The coordinates must have the same shape, or be single numbers, but {shapes}.")
         x = np.stack(np.broadcast_arrays(*columns), -1)
-        n, rows, model = math.prod(x.shape[:-1]), self._workshop.rows, self._evaluator(key, fn)
+        n, rows, model = math.prod(x.shape[:-1]), self._builder.rows, self._evaluator(key, fn)
         tiles = np.resize(x, (max(math.ceil(n / rows), 1), rows, len(names)))
         return jax.tree.map(
             lambda *parts: np.concatenate(parts)[:n].reshape(x.shape[:-1] + parts[0].shape[1:]),
@@ -160,11 +164,13 @@ class Solution:
     def _evaluator(self, key: Any, fn: RowFunction) -> Model:
         """A derivative is compiled when it is first wanted, so that none delays training."""
         if self._evaluators.get(key) is not self.model:
-            setup = self._setup
-            state = {k: v for k, v in self.model.state.items() if k in setup.state and not k.startswith("optimizer/")}
+            formulation = self._formulation
+            state = {
+                k: v for k, v in self.model.state.items() if k in formulation.state and not k.startswith("optimizer/")
+            }
             if key not in self._evaluators:
-                entries = setup.entry(FIELDS, fn, self._workshop.rows)
-                self._evaluators[key] = self._workshop.load(setup.program(entries, state))
+                entries = formulation.entry(FIELDS, fn, self._builder.rows)
+                self._evaluators[key] = self._builder.load(formulation.program(entries, state))
             self._evaluators[key].set_state(state)
         return self._evaluators[key]
 

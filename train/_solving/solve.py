@@ -19,8 +19,8 @@ from pinnion.runtime.support.progress import Progress, TrainingProgress
 from pinnion.train._optimisers.objective import POINTS
 from pinnion.train._problems.regions import System, count
 
-from .program import Setup
-from .solution import FIELDS, Reason, Solution, Workshop
+from .program import Formulation
+from .solution import FIELDS, ModelBuilder, Reason, Solution
 
 Callback = Callable[[int, dict[str, float]], Any]
 
@@ -54,21 +54,23 @@ def solve(
         raise PinnionError(f"`seconds` must be a positive number, not {seconds!r}.")
     if callback is not None and not callable(callback):
         raise PinnionError(f"`callback` must be a function of (step, losses), not {callback!r:.60}.")
-    known = list(inspect.signature(Setup).parameters)[1:]
+    known = list(inspect.signature(Formulation).parameters)[1:]
     if stray := sorted(set(options) - set(known)):
         raise PinnionError(f"solve has no option {stray[0]!r}. Beside its own, it takes {', '.join(known)}.")
     started = time.perf_counter()
-    workshop, setup = Workshop(device, threads), Setup(problem, **options)
-    for line in [*str(problem).splitlines(), *setup.notes]:
+    builder, formulation = ModelBuilder(device, threads), Formulation(problem, **options)
+    for line in [*str(problem).splitlines(), *formulation.notes]:
         with Progress(line):
             pass
-    model = workshop.load(setup.program(setup.training() | setup.entry(FIELDS, setup.fields(), workshop.rows)))
+    model = builder.load(
+        formulation.program(formulation.training() | formulation.entry(FIELDS, formulation.fields(), builder.rows))
+    )
     compiled = time.perf_counter()
-    watch = _Watch(setup.phases[-1].first, setup.phases[-1].method._patience)
+    watch = _Watch(formulation.phases[-1].first, formulation.phases[-1].method._patience)
     with TrainingProgress(steps, seconds=seconds) as progress:
         reason = _train(model, watch, steps, seconds, callback, every, progress)
     times = {"compile_seconds": compiled - started, "seconds": time.perf_counter() - compiled}
-    solution = Solution(setup, workshop, model, reason, _losses(model), _held_out(setup, model), **times)
+    solution = Solution(formulation, builder, model, reason, _losses(model), _held_out(formulation, model), **times)
     _warn_of_overfitting(solution)
     return solution
 
@@ -130,17 +132,19 @@ def _losses(model: Model) -> dict[str, float]:
     return dict(zip(model.manifest.entries["step"].reports, model.call("losses").tolist(), strict=True))
 
 
-def _held_out(setup: Setup, model: Model) -> dict[str, float]:
+def _held_out(formulation: Formulation, model: Model) -> dict[str, float]:
     """The mean squared residual at fresh points, for each term whose points are not the user's own."""
     state, random = model.state, np.random.default_rng([int(model.steps), 2])
-    trained = {POINTS + region.name: state[POINTS + region.name] for region in setup.drawn}
+    trained = {POINTS + region.name: state[POINTS + region.name] for region in formulation.drawn}
     rounds = []
     most = max(len(points) for name, points in state.items() if name.startswith(POINTS))
     for _ in range(math.ceil(HELD_OUT_POINTS / most)):
-        model.set_state({POINTS + r.name: r.uniform(random, len(trained[POINTS + r.name])) for r in setup.drawn})
+        model.set_state({POINTS + r.name: r.uniform(random, len(trained[POINTS + r.name])) for r in formulation.drawn})
         rounds.append(_losses(model))
     model.set_state(trained)
-    return {term: statistics.fmean(found[term] for found in rounds) for region in setup.drawn for term in region.terms}
+    return {
+        term: statistics.fmean(found[term] for found in rounds) for region in formulation.drawn for term in region.terms
+    }
 
 
 def _warn_of_overfitting(solution: Solution) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from . import _elementwise, _views
-from ._graph import Block, Op, Value
+from ._graph import Op, Region, Value
 
 _REPEATED = "repeated"  # stands for a reader that takes an element more than once, or out of step with its loops
 _READ_ONCE = ("concatenate", "dynamic_update_slice", "reduce")
@@ -23,7 +23,7 @@ class Plan:
     uses: Counter[Value]
 
 
-def plan(block: Block) -> Plan:
+def plan(block: Region) -> Plan:
     # A reader is a loop, with the views that lie between it and the value.
     readers: defaultdict[Value, set[Hashable]] = defaultdict(set)
     chain: Counter[Value] = Counter()
@@ -68,7 +68,7 @@ def _through(op: Op, place: int, readers: set[Hashable]) -> set[Hashable]:
     return {_REPEATED}
 
 
-def _free(block: Block) -> set[Value]:
+def _free(block: Region) -> set[Value]:
     """Values that follow from their position in a few steps, such as an identity matrix."""
     steps: dict[Value, int] = {}
     for op in block.ops:

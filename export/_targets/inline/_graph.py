@@ -44,7 +44,7 @@ class Op:
     operands: list[Value]
     results: list[Value]
     attributes: dict[str, Any]
-    regions: list[Block] = field(default_factory=list)
+    regions: list[Region] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         for result in self.results:
@@ -60,13 +60,13 @@ class Op:
 
 
 @dataclass(eq=False)
-class Block:
+class Region:
     arguments: list[Value]
     ops: list[Op]
     results: list[Value]
 
 
-def parse(text: str) -> Block:
+def parse(text: str) -> Region:
     """The function `main`."""
     with make_ir_context():
         module = ir.Module.parse(text)
@@ -78,10 +78,10 @@ def parse(text: str) -> Block:
 class _Reader:
     functions: dict[str, Any]
 
-    def block(self, block: Any, known: dict[Any, Value]) -> Block:
+    def block(self, block: Any, known: dict[Any, Value]) -> Region:
         arguments = [_value(argument) for argument in block.arguments]
         ops: list[Op] = []
-        return Block(arguments, ops, self._inline(block, arguments, known, ops))
+        return Region(arguments, ops, self._inline(block, arguments, known, ops))
 
     def _inline(
         self, block: Any, arguments: Sequence[Value], known: dict[Any, Value], ops: list[Op], mapped: bool = False
@@ -129,7 +129,7 @@ class _Reader:
         for block in (condition, body):
             arguments, inner = renewed(), list[Op]()
             given = self._inline(block, arguments, known, inner)
-            regions.append(Block(only_carried(arguments), inner, only_carried(given) if block is body else given))
+            regions.append(Region(only_carried(arguments), inner, only_carried(given) if block is body else given))
         results = renewed()
         ops.append(Op("while", only_carried(operands), only_carried(results), {}, regions))
         return results

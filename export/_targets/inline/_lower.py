@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 
 from . import _elementwise, _fusion, _products, _views
 from ._code import Expr, Index, Writer, select
-from ._graph import Block, NotCovered, Op, Value
+from ._graph import NotCovered, Op, Region, Value
 from ._tensor import Position, Stored, Tensor, clamped, copy, literal, padded, write
 
 
-def lower(writer: Writer, function: Block, arguments: Sequence[Tensor], outputs: Sequence[Stored]) -> None:
+def lower(writer: Writer, function: Region, arguments: Sequence[Tensor], outputs: Sequence[Stored]) -> None:
     for result, output in zip(_Lowering(writer).run(function, arguments), outputs, strict=True):
         copy(writer, result, output)
 
@@ -35,7 +35,7 @@ class _Lowering:
             "case": self._case,
         }
 
-    def run(self, block: Block, arguments: Sequence[Tensor], owned: Sequence[Value] = ()) -> list[Tensor]:
+    def run(self, block: Region, arguments: Sequence[Tensor], owned: Sequence[Value] = ()) -> list[Tensor]:
         """Write a block's code, and give its results. It may overwrite the arrays of the `owned` arguments."""
         plan = _fusion.plan(block)
         self.tensors.update(zip(block.arguments, arguments, strict=True))

@@ -18,7 +18,7 @@ from pinnion.runtime.format import checkpoint, checks
 from pinnion.runtime.format.manifest import STATE, Manifest, Target
 
 from . import _kernels, _sources, _tiles
-from ._workshop import Workshop
+from ._builder import LibraryBuilder
 
 __all__ = ["build"]
 
@@ -40,26 +40,26 @@ def build(folder: Path, manifest: Manifest, cpu: str | None) -> Target:
         cases = _without(cases, tiles[1:])
 
     with tempfile.TemporaryDirectory(dir=folder) as temporary:
-        workshop = Workshop(Path(temporary), name)
+        builder = LibraryBuilder(Path(temporary), name)
         kernels = _kernels.compile_for(target.name, folder, manifest, [case.function for case in cases], name)
         state = checkpoint.read(folder / STATE, manifest)
 
         def make(cases: Sequence[checks.Case]) -> None:
-            _sources.write(workshop.folder, name, manifest, target, kernels, state, cases)
-            workshop.make()
+            _sources.write(builder.folder, name, manifest, target, kernels, state, cases)
+            builder.make()
 
         make(cases)
         if target.runs_here and tiles:
-            kept = _tiles.that_agree(workshop, manifest, tiles, state)
+            kept = _tiles.that_agree(builder, manifest, tiles, state)
             if dropped := [case for case in tiles if case.function not in kept]:
                 make(_without(cases, dropped))
         if target.runs_here:
-            workshop.check()
+            builder.check()
 
         (folder / "native").mkdir()
         files = [f"{name}.h", f"{name}.f90", f"lib{name}.a", f"lib{name}.so", f"{name}Config.cmake", f"{name}.pc"]
         for file in files:
-            (workshop.folder / file).rename(folder / "native" / file)
+            (builder.folder / file).rename(folder / "native" / file)
     paths = tuple(f"native/{file}" for file in files)
     return Target(f"native:{target.name}", paths, target.machine, target.features, kernels.flags)
 

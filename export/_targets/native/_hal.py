@@ -40,7 +40,7 @@ class Value:
 class Edge:
     """A jump, and the values that it gives to its target's arguments."""
 
-    target: Block
+    target: BasicBlock
     values: list[Value]
 
 
@@ -54,7 +54,7 @@ class Op:
 
 
 @dataclass(eq=False)
-class Block:
+class BasicBlock:
     label: str
     arguments: list[Value]
     ops: list[Op] = field(default_factory=list)
@@ -62,8 +62,8 @@ class Block:
 
 @dataclass
 class Module:
-    functions: dict[str, list[Block]]
-    initializers: list[list[Block]]
+    functions: dict[str, list[BasicBlock]]
+    initializers: list[list[BasicBlock]]
     variables: dict[str, int]  # each global, with the number that it starts from
     libraries: dict[str, str]  # for each executable, the start of its one symbol in the object file
 
@@ -96,7 +96,7 @@ def read(text: str) -> Module:
     return module
 
 
-def _blocks(function: ir.Operation) -> list[Block]:
+def _blocks(function: ir.Operation) -> list[BasicBlock]:
     """The blocks of a function that can be reached, its entry first."""
     values: dict[ir.Value, Value] = {}
 
@@ -106,7 +106,7 @@ def _blocks(function: ir.Operation) -> list[Block]:
         return values[original]
 
     originals = list(function.regions[0].blocks)
-    blocks = [Block(f"block_{i}", [value(a) for a in block.arguments]) for i, block in enumerate(originals)]
+    blocks = [BasicBlock(f"block_{i}", [value(a) for a in block.arguments]) for i, block in enumerate(originals)]
     for block, original in zip(blocks, originals, strict=True):
         for source in (view.operation for view in original.operations):
             op = Op(source.name, [value(v) for v in source.operands], [value(v) for v in source.results])
@@ -127,7 +127,7 @@ def _blocks(function: ir.Operation) -> list[Block]:
     return [block for block in blocks if block in reached]
 
 
-def _add_edges(op: Op, targets: list[Block]) -> None:
+def _add_edges(op: Op, targets: list[BasicBlock]) -> None:
     """Move a branch's last operands, which are the arguments of its targets in order, to its edges."""
     for target in reversed(targets):
         start = len(op.operands) - len(target.arguments)

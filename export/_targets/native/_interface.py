@@ -128,7 +128,7 @@ class Variant(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Call:
+class Procedure:
     name: str
     label: str  # the entry point's own name
     parameters: tuple[Parameter, ...]
@@ -179,7 +179,7 @@ class Constant(NamedTuple):
 
 @dataclass(frozen=True)
 class Interface:
-    calls: tuple[Call, ...]
+    calls: tuple[Procedure, ...]
     constants: tuple[Constant, ...]
     axes: int  # the most that any array of a call has
     state_rank: int  # the most axes that any array of the state has
@@ -207,7 +207,7 @@ def describe(manifest: Manifest, prefix: str) -> Interface:
     )
 
 
-def _call(name: str, label: str, entry: Entry, reserved: tuple[str, ...]) -> Call:
+def _call(name: str, label: str, entry: Entry, reserved: tuple[str, ...]) -> Procedure:
     training = entry.returns == "report"
     scope = Scope((*reserved, *["losses"] * training))
     parameters = [Parameter(scope.add(value), value, array, False) for value, array in entry.inputs.items()]
@@ -216,4 +216,4 @@ def _call(name: str, label: str, entry: Entry, reserved: tuple[str, ...]) -> Cal
         parameters += [Parameter(scope.add(key + suffix), key, array, True) for key, array in entry.outputs.items()]
     elif entry.reports:
         parameters.append(Parameter("losses", REPORT, Array((len(entry.reports),), "float64"), True, optional=True))
-    return Call(name, label, tuple(parameters), entry.reports)
+    return Procedure(name, label, tuple(parameters), entry.reports)

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ._hal import Block, Op, Value, unsupported
+from ._hal import BasicBlock, Op, Value, unsupported
 
 ALIGNMENT = 64  # kernels fault on less
 
@@ -37,7 +37,7 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def plan(blocks: list[Block], *, reuse: bool = True) -> dict[Value, Place]:
+def plan(blocks: list[BasicBlock], *, reuse: bool = True) -> dict[Value, Place]:
     """A place for the result of each allocation. Without `reuse`, all keep their contents after the function ends."""
     pointees = origins(blocks)
     sizes: dict[Value, int] = {}
@@ -62,7 +62,7 @@ def plan(blocks: list[Block], *, reuse: bool = True) -> dict[Value, Place]:
     return places
 
 
-def origins(blocks: list[Block]) -> dict[Value, set[Value]]:
+def origins(blocks: list[BasicBlock]) -> dict[Value, set[Value]]:
     """For each buffer, the allocations and the function's arguments that it may point into."""
     found: dict[Value, set[Value]] = defaultdict(set, {argument: {argument} for argument in blocks[0].arguments})
     flows: list[tuple[Value, Value]] = []
@@ -77,9 +77,9 @@ def origins(blocks: list[Block]) -> dict[Value, set[Value]]:
     return found
 
 
-def _allocations(blocks: list[Block]) -> Iterator[tuple[Op, set[Value]]]:
+def _allocations(blocks: list[BasicBlock]) -> Iterator[tuple[Op, set[Value]]]:
     """Each allocation, with the other buffers whose contents may be needed after it."""
-    needed: dict[Block, set[Value]] = {block: set() for block in blocks}
+    needed: dict[BasicBlock, set[Value]] = {block: set() for block in blocks}
     across: dict[Op, set[Value]] = {}
     changed = True
     while changed:
@@ -100,7 +100,7 @@ def _allocations(blocks: list[Block]) -> Iterator[tuple[Op, set[Value]]]:
     yield from across.items()
 
 
-def _largest(size: Value, blocks: list[Block], seen: set[Value]) -> int:
+def _largest(size: Value, blocks: list[BasicBlock], seen: set[Value]) -> int:
     """The largest that a size can be. Shapes are static, but branches and loops may hand on one of several sizes."""
     if size.constant is not None:
         return size.constant

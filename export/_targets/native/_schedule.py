@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from . import _memory
 from ._blob import Blob
-from ._hal import Block, Edge, Module, Op, Value, unsupported
+from ._hal import BasicBlock, Edge, Module, Op, Value, unsupported
 
 _NO_EFFECT = frozenset(
     """
@@ -94,7 +94,7 @@ def translate(module: Module, signatures: Mapping[str, Signature], blob: Blob) -
     return schedule
 
 
-def _copy_returned_inputs(blocks: list[Block], signature: Signature) -> None:
+def _copy_returned_inputs(blocks: list[BasicBlock], signature: Signature) -> None:
     """Make sure that no result lies in an input, which the caller may overwrite with another result."""
     origins = _memory.origins(blocks)
     zero = Value("", "number", constant=0)
@@ -113,7 +113,9 @@ def _copy_returned_inputs(blocks: list[Block], signature: Signature) -> None:
 class _Writer:
     """Writes the body of one function."""
 
-    def __init__(self, module: Module, schedule: Schedule, blob: Blob, blocks: list[Block], initializer: bool) -> None:
+    def __init__(
+        self, module: Module, schedule: Schedule, blob: Blob, blocks: list[BasicBlock], initializer: bool
+    ) -> None:
         self._module, self._schedule, self._blob, self._blocks = module, schedule, blob, blocks
         self._initializer = initializer
         self.called: set[str] = set()

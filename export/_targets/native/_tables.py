@@ -26,7 +26,7 @@ from pinnion.runtime.format.manifest import (
 )
 
 from ._blob import Blob
-from ._interface import Call
+from ._interface import Procedure
 from ._memory import aligned
 
 Slot = tuple[str, int, int]  # its place, its index there, and the caller's array if it has rows
@@ -54,7 +54,7 @@ class Callee(NamedTuple):
 
 @dataclass(frozen=True)
 class EntryTable:
-    call: Call
+    call: Procedure
     values: list[Placed]
     parameters: list[int]  # indices in `values`, as is `report`
     report: int | None
@@ -108,7 +108,7 @@ class Checkpoint:
 
 
 def lay_out(
-    manifest: Manifest, calls: Sequence[Call], used: Collection[str], state: Mapping[str, np.ndarray], blob: Blob
+    manifest: Manifest, calls: Sequence[Procedure], used: Collection[str], state: Mapping[str, np.ndarray], blob: Blob
 ) -> Tables:
     """The tables for the functions named in `used`. The first state is added to `blob`."""
     names = sorted(manifest.state, key=str.encode)
@@ -157,7 +157,7 @@ def checkpoint(states: Sequence[Placed], identity: str, blob: Blob) -> Checkpoin
     return Checkpoint(blob.add(header), len(header), header.index(b"00000000"), order, len(header) + size)
 
 
-def _entry(entry: Entry, call: Call, states: list[str], used: Collection[str]) -> tuple[EntryTable, int]:
+def _entry(entry: Entry, call: Procedure, states: list[str], used: Collection[str]) -> tuple[EntryTable, int]:
     """An entry point's table, and the bytes that its values need."""
     functions = [(stage, [f for f in stage.functions if f.name in used]) for stage in entry.stages]
 

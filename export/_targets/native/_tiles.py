@@ -15,7 +15,7 @@ from pinnion.runtime.format import checkpoint
 from pinnion.runtime.format.checks import Case
 from pinnion.runtime.format.manifest import Entry, Function, Manifest
 
-from ._workshop import Workshop
+from ._builder import LibraryBuilder
 
 _ROWS = 512  # each is a chance to differ
 _TYPICAL_TILE = 16  # between groups of the same size, the nearer to this is kept
@@ -23,7 +23,7 @@ _STATE = "shaken.safetensors"
 
 
 def that_agree(
-    workshop: Workshop, manifest: Manifest, cases: Sequence[Case], state: Mapping[str, np.ndarray]
+    builder: LibraryBuilder, manifest: Manifest, cases: Sequence[Case], state: Mapping[str, np.ndarray]
 ) -> list[Function]:
     """Of the functions of `predict`, whose `cases` these are, the largest group that agree in every place."""
     random = np.random.default_rng(0)
@@ -32,7 +32,7 @@ def that_agree(
         for name, array in state.items()
         if name.startswith("params/") and array.dtype.kind in "fc"
     }
-    checkpoint.write(workshop.folder / _STATE, manifest, {**state, **shaken})
+    checkpoint.write(builder.folder / _STATE, manifest, {**state, **shaken})
 
     entry, largest = cases[-1].entry, cases[-1].function
     rows = max(_ROWS, largest.rows)
@@ -46,8 +46,8 @@ def that_agree(
 
     groups = defaultdict(list)
     for function in (case.function for case in cases):
-        bits = _predict(workshop, entry, inputs, np.arange(rows), function.rows)
-        if function.rows == 1 or bits == _predict(workshop, entry, inputs, random.permutation(rows), function.rows):
+        bits = _predict(builder, entry, inputs, np.arange(rows), function.rows)
+        if function.rows == 1 or bits == _predict(builder, entry, inputs, random.permutation(rows), function.rows):
             groups[bits].append(function)
     return max(groups.values(), key=_merit)
 
@@ -56,12 +56,14 @@ def _merit(group: list[Function]) -> tuple[int, float]:
     return len(group), -min(abs(math.log(function.rows / _TYPICAL_TILE)) for function in group)
 
 
-def _predict(workshop: Workshop, entry: Entry, inputs: Mapping[str, np.ndarray], order: np.ndarray, tile: int) -> bytes:
+def _predict(
+    builder: LibraryBuilder, entry: Entry, inputs: Mapping[str, np.ndarray], order: np.ndarray, tile: int
+) -> bytes:
     """The outputs, when the rows are taken in `order`, one whole tile a call. All NaNs count as the same."""
     calls = np.resize(order, (-(-len(order) // tile), tile))
     given = [(array[rows] if entry.inputs[name].rows else array) for rows in calls for name, array in inputs.items()]
     sizes = [kind.nbytes * (tile if kind.rows else 1) for kind in (*entry.inputs.values(), *entry.outputs.values())]
-    written = workshop.check(_STATE, tile, *sizes, given=b"".join(array.tobytes() for array in given))
+    written = builder.check(_STATE, tile, *sizes, given=b"".join(array.tobytes() for array in given))
     one_call = np.dtype([("", kind.stored.dtype, kind.stored.full_shape(tile)) for kind in entry.outputs.values()])
     results = np.frombuffer(written, one_call)
     outputs = [np.concatenate(results[field])[np.argsort(order)] for field in one_call.names or ()]

@@ -13,7 +13,7 @@ from pinnion.runtime import PinnionError
 _FLAGS = ("-std=gnu11", "-fPIC", "-fno-fast-math", "-fno-lto", "-c")
 
 
-class Workshop:
+class LibraryBuilder:
     """`folder` has the sources, blob.bin and kernels.o. Tools get relative paths, so no output holds its own."""
 
     def __init__(self, folder: Path, name: str) -> None:

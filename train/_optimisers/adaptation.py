@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pinnion.export.program.stages import Arrays, Call, Stage
+from pinnion.export.program.stages import Arrays, Stage, StageCall
 from pinnion.runtime.format.manifest import STEP
 from pinnion.train._geometry import points
 from pinnion.train._problems.regions import Region
@@ -23,7 +23,7 @@ SMOOTHING = 0.9  # how much of a term's weight outlasts one balancing
 def draw(regions: Sequence[Region], every: int) -> list[Stage]:
     """Fresh uniform points for each of `regions`."""
 
-    def fn(call: Call) -> tuple[Arrays, Arrays]:
+    def fn(call: StageCall) -> tuple[Arrays, Arrays]:
         state, names = call.state, [POINTS + region.name for region in regions]
         return {}, {
             name: points.scatter(state[KEY], [state[STEP], stream, 0], region.box, state[name])
@@ -36,7 +36,7 @@ def draw(regions: Sequence[Region], every: int) -> list[Stage]:
 def adapt(objective: Objective, region: Region, every: int) -> list[Stage]:
     """Move about half of a region's points to where its residual is large."""
 
-    def fn(call: Call) -> tuple[Arrays, Arrays]:
+    def fn(call: StageCall) -> tuple[Arrays, Arrays]:
         state = call.state
         x = state[POINTS + region.name]
         # Whole tiles of the step's own size, so that the network's kernels are the ones already compiled.
@@ -59,18 +59,18 @@ def balance(objective: Objective, every: int) -> list[Stage]:
     """Move each term's weight towards the mean of the terms' gradient norms over its own."""
     ansatz = objective.ansatz
 
-    def measure(call: Call) -> tuple[Arrays, Arrays]:
+    def measure(call: StageCall) -> tuple[Arrays, Arrays]:
         def of_tile(group: Group, tile: Tile) -> jax.Array:
             def losses(variables: dict[str, jax.Array]) -> jax.Array:
                 return group.losses(call.state, tile, group.residuals(call.state, variables, tile))
 
-            pull = jax.vjp(losses, ansatz.variables(call.state))[1]
+            pullback = jax.vjp(losses, ansatz.variables(call.state))[1]
             units = np.eye(1 + len(objective.terms), dtype=ansatz.dtype)[1:]
-            return jax.lax.map(lambda unit: ansatz.flatten(pull(unit)[0]), units)
+            return jax.lax.map(lambda unit: ansatz.flatten(pullback(unit)[0]), units)
 
         return {"term_gradients": objective.total(call, of_tile)}, {}
 
-    def reweigh(call: Call) -> tuple[Arrays, Arrays]:
+    def reweigh(call: StageCall) -> tuple[Arrays, Arrays]:
         norms = jnp.linalg.norm(call.values["term_gradients"], axis=1)
         # A term that is already met has no gradient, and must not get an endless weight for that.
         target = jnp.where(norms > 0, jnp.minimum(norms.mean() / norms, 1e4), 1)
