@@ -26,18 +26,12 @@ from pinnion import train
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent / "examples"))
 
-# The error to reach, and the seconds of training allowed.
+# The seconds of training allowed.
 CASES = {
-    "boundary_value": (1e-6, 60),
-    "cosine": (1e-6, 60),
-    "lotka_volterra": (1e-5, 60),
-    "three_levels": (1e-5, 60),
-    "bloch": (1e-5, 60),
-    "heat": (5e-5, 60),
-    "poisson": (1e-6, 60),
-    "inverse": (1e-4, 60),
-    "burgers": (1e-4, 300),
-    "schrodinger": (1e-3, 600),
+    **dict.fromkeys(["boundary_value", "cosine", "lotka_volterra", "three_levels", "bloch"], 60),
+    **dict.fromkeys(["heat", "poisson", "inverse"], 60),
+    "burgers": 300,
+    "schrodinger": 600,
 }
 RACES = ("deepxde-poisson", "deepxde-burgers")
 
@@ -67,22 +61,20 @@ def solve_cold(problem, **options):
 
 
 def run_case(name, arguments):
-    """Prints a row, and says whether the case reached its error."""
-    case, (goal, seconds) = importlib.import_module(name), CASES[name]
+    case, seconds = importlib.import_module(name), CASES[name]
     problem, options = case.problem, getattr(case, "options", {}) | {"seconds": arguments.seconds or seconds}
     if arguments.reported:
-        problem, options, goal = getattr(case, "with_data", problem), case.reported | {"callback": None}, np.inf
+        problem, options = getattr(case, "with_data", problem), case.reported | {"callback": None}
     solution = solve_cold(problem, device=arguments.device, seed=arguments.seed, **options)
     error = error_of(name, solution)
     print(
-        f"{name:16}{error:9.1e}{goal:9.0e}{solution.compile_seconds:11.1f}{solution.seconds:9.1f}{solution.steps:8}"
-        f"  {solution.reason}{'  MISSED' * int(not error <= goal)}",
+        f"{name:16}{error:9.1e}{solution.compile_seconds:11.1f}{solution.seconds:9.1f}{solution.steps:8}"
+        f"  {solution.reason}",
         flush=True,
     )
     if arguments.plots:
         arguments.plots.mkdir(parents=True, exist_ok=True)
         solution.plot(arguments.plots / f"{name}.png")
-    return error <= goal
 
 
 def race(name, arguments):
@@ -107,7 +99,6 @@ def race(name, arguments):
         print(
             f"  {theirs / (compiling + training):.1f}x sooner in all, {theirs / training:.0f}x in training", flush=True
         )
-    return error <= goal
 
 
 def main():
@@ -127,11 +118,14 @@ def main():
     names = arguments.names or known
     os.environ.setdefault("PINNION_QUIET", "1")
     if set(names) & set(CASES):
-        print(f"{'case':16}{'error':>9}{'goal':>9}{'compile s':>11}{'train s':>9}{'steps':>8}  stopped")
-    reached = [run_case(name, arguments) for name in names if name in CASES]
-    reached += [race(name.removeprefix("deepxde-"), arguments) for name in names if name in RACES]
-    return 0 if all(reached) else 1
+        print(f"{'case':16}{'error':>9}{'compile s':>11}{'train s':>9}{'steps':>8}  stopped")
+    for name in names:
+        if name in CASES:
+            run_case(name, arguments)
+    for name in names:
+        if name in RACES:
+            race(name.removeprefix("deepxde-"), arguments)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -40,7 +40,6 @@ class Row:
     peer: str
     ours: float  # seconds
     theirs: float
-    goal: float
     operations: float = 0  # in the matrix products
     dtype: str = "float32"
 

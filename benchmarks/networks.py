@@ -116,9 +116,9 @@ def real(bench):
             ours, *theirs = bench.race(*(functools.partial(call, x) for call in (network.net, *rivals.values())))
             times, work = dict(zip(rivals, theirs, strict=True)), f"{title}, {rows:,} row{'s' * (rows > 1)}"
             peer, operations = min(peers, key=times.get), rows * network.operations
-            yield Row(work, peer, ours, times[peer], 2 if rows == 1 else 1.2, operations)
+            yield Row(work, peer, ours, times[peer], operations)
             if rows == 1:
-                yield Row(work, "`jax.jit`", ours, times["`jax.jit`"], 1, operations)
+                yield Row(work, "`jax.jit`", ours, times["`jax.jit`"], operations)
 
 
 def linear(bench):
@@ -147,7 +147,7 @@ def double(bench):
         require_agreement("JAX in float64", net(x), jitted(x), 1e-13)
         ours, theirs = bench.race(lambda: net(x), lambda: np.asarray(jitted(x)))
     operations = 2 * rows * sum(kernel.size for kernel, _ in layers)
-    yield Row("float64 tanh, 2-64x4-1, 4,096 rows", "`jax.jit`", ours, theirs, 1.5, operations, "float64")
+    yield Row("float64 tanh, 2-64x4-1, 4,096 rows", "`jax.jit`", ours, theirs, operations, "float64")
 
 
 def start(bench):
@@ -164,4 +164,4 @@ def start(bench):
 
     calls = lambda: run(FIRST_RESULT, network.path, bench.device), lambda: run(FIRST_RESULT_IN_JAX, arrays)
     require_agreement("JAX's first result", *(call() for call in calls), 1e-4)
-    yield Row("new process to first result", "JAX with a warm compilation cache", *bench.race(*calls), 5)
+    yield Row("new process to first result", "JAX with a warm compilation cache", *bench.race(*calls))

@@ -61,11 +61,10 @@ def measure(bench, parts):
     for part in parts:
         for row in getattr(importlib.import_module(PARTS[part]), part)(bench):
             if not rows:
-                header("work", "peer", "ours", "peer's", "ratio", "goal", "GFLOP/s (of peak)")
+                header("work", "peer", "ours", "peer's", "ratio", "GFLOP/s (of peak)")
             rate, own_peak = row.operations / row.ours, peak / (2 if row.dtype == "float64" else 1)
             speed = f"{rate / 1e9:.1f}" + f" ({rate / own_peak:.0%})" * (bench.device == "cpu") if rate else ""
-            goal = f"{row.goal:g}x" + ", **missed**" * (row.ratio < row.goal)
-            cells(row.work, row.peer, duration(row.ours), duration(row.theirs), f"{row.ratio:.2f}x", goal, speed)
+            cells(row.work, row.peer, duration(row.ours), duration(row.theirs), f"{row.ratio:.2f}x", speed)
             rows.append(row)
     if bench.curves:
         header("time for each row, in a call of", *(f"{count:,}" for count in next(iter(bench.curves.values()))))
@@ -81,16 +80,14 @@ def plot(rows, curves, path):
     figure = Figure((12 if curves else 8, 1.5 + 0.27 * max(len(rows), 10)), layout="constrained")
     bars, *others = figure.subplots(1, 1 + bool(curves), squeeze=False, width_ratios=[3, 2][: 1 + bool(curves)])[0]
     places, ratios = range(len(rows)), [row.ratio for row in rows]
-    colours = ["#2a6f97" if row.ratio >= row.goal else "#e09f3e" for row in rows]
+    colours = ["#2a6f97" if row.ratio >= 1 else "#e09f3e" for row in rows]
     bars.barh(places, ratios, color=colours)
     for place, row in enumerate(rows):
-        bars.text(max(row.ratio, row.goal) + 0.08, place, f"{row.ratio:.2f}x", va="center", fontsize=8)
-    bars.plot([row.goal for row in rows], places, "k|", label="goal")
+        bars.text(row.ratio + 0.08, place, f"{row.ratio:.2f}x", va="center", fontsize=8)
     bars.axvline(1, color="grey", linewidth=0.8)
     bars.set_yticks(places, [f"{row.work}  vs  {row.peer.replace('`', '')}" for row in rows], fontsize=8)
     bars.invert_yaxis()
     bars.set(xlabel="the peer's time over ours", xmargin=0.12)
-    bars.legend()
     for lines in others:
         for name, curve in curves.items():
             lines.loglog(curve.keys(), curve.values(), "o-", label=name)

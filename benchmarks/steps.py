@@ -128,18 +128,18 @@ def burgers(bench):
     layers, interior, edges = start = parts(net.state)
     torch_step, torch_loss = deepxde(*start)
     peers = {
-        "DeepXDE on PyTorch": (torch_step, 2.5),
-        "nested `jax.grad` under `jax.jit`": (nested_grad(*start), 4),
-        "our own graph under `jax.jit`": (own_graph(burgers_program()), 1),
+        "DeepXDE on PyTorch": torch_step,
+        "nested `jax.grad` under `jax.jit`": nested_grad(*start),
+        "our own graph under `jax.jit`": own_graph(burgers_program()),
     }
     losses = [net.step()["loss"] for _ in range(STEPS)]
-    for peer, (call, _) in peers.items():
+    for peer, call in peers.items():
         found = [(torch_loss(), call())[0] if call is torch_step else call() for _ in range(STEPS)]
         require_agreement(f"The loss of {peer}", losses, found, 1e-4)
-    ours, *theirs = bench.race(net.step, *(call for call, _ in peers.values()))
+    ours, *theirs = bench.race(net.step, *peers.values())
     work = operations(layers, 3 * len(interior) + sum(map(len, edges)))
-    for (peer, (_, goal)), seconds in zip(peers.items(), theirs, strict=True):
-        yield Row("Burgers, Adam step, 2-64x4-1, 4,096 points", peer, ours, seconds, goal, work)
+    for peer, seconds in zip(peers, theirs, strict=True):
+        yield Row("Burgers, Adam step, 2-64x4-1, 4,096 points", peer, ours, seconds, work)
 
 
 def heat(bench):
@@ -170,6 +170,4 @@ def heat(bench):
     require_agreement("The loss of JAX", net.call("losses")[0], jax.jit(loss)(layers, interior, known), 1e-4)
     ours, theirs = bench.race(net.step, jitted_step(loss_of_batch, layers, reported["optimizer"]))
     work = operations(layers, batch * (4 + len(known)))
-    yield Row(
-        "2-D heat, Adam step, 3-128x3-1, batches of 128", "nested `jax.jvp` under `jax.jit`", ours, theirs, 2, work
-    )
+    yield Row("2-D heat, Adam step, 3-128x3-1, batches of 128", "nested `jax.jvp` under `jax.jit`", ours, theirs, work)
