@@ -16,7 +16,7 @@ export PATH := $(BIN):$(PATH)
 # Python compiles the modules that are used, once. That is far quicker than pip compiling them all.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo gpu-bundle test test-slow test-exhaustive test-all lint format install install-dev clean
+.PHONY: demo docs gpu-bundle test test-slow test-exhaustive test-all lint format install install-dev clean
 
 ## Export the Poisson PINN for CPU, CUDA and HIP, train it without JAX, print its error and plot it.
 demo: install
@@ -28,6 +28,10 @@ demo: install
 ## Write build/gpu-bundle, which checks and times pinnion on a GPU machine: make gpu-bundle ARGS="--target hip:gfx942".
 gpu-bundle: install
 	"$(BIN)/python" benchmarks/gpu_bundle.py $(ARGS)
+
+## Write docs/api.md from the docstrings.
+docs: install
+	"$(BIN)/python" docs/make_api.py
 
 ## The quick tests. ARGS goes to pytest: make test ARGS="-k tables".
 test: install-dev

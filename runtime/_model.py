@@ -76,6 +76,7 @@ class Model:
 
     @property
     def device(self) -> str:
+        """Where it runs: "cpu", or a GPU such as "cuda:0"."""
         return self._device.name
 
     @property

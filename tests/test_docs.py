@@ -1,7 +1,8 @@
-"""The manual's Python runs, and its links lead somewhere."""
+"""The manual's Python runs, its links lead somewhere, and what it says of the source is there."""
 
 import ast
 import re
+import runpy
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ import pytest
 
 from support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("[be]*/README.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("[be]*/README.md"))]
 
 
 def python_of(page):
@@ -39,6 +40,11 @@ def test_the_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], anchor
+
+
+def test_the_api_reference_is_that_of_the_docstrings():
+    page = runpy.run_path(str(ROOT / "docs/make_api.py"))["page"]()
+    assert (ROOT / "docs/api.md").read_text(encoding="utf-8") == page, "run `make docs`"
 
 
 def test_the_troubleshooting_page_quotes_real_messages():

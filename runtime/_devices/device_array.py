@@ -25,10 +25,12 @@ class DeviceArray:
 
     @property
     def device(self) -> str:
+        """Where it is held, as in `Model.device`."""
         return self._device.name
 
     @property
     def ndim(self) -> int:
+        """The number of axes. `shape` and `dtype` are also as in NumPy."""
         return len(self.shape)
 
     def wait(self) -> DeviceArray:

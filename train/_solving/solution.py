@@ -66,7 +66,8 @@ class Solution:
         losses: the loss, and each term's mean squared dimensionless residual, at the training points.
         held_out: the same for each term whose points were not given, at points that training never saw.
         compile_seconds, seconds: the time spent before the first step, and in training.
-        model: the loaded training program. It can go on training, and the solution follows it.
+        model: the loaded training program. It can go on training, and the solution's values follow it. `losses`
+            and `held_out` stay as `solve` left them.
     """
 
     def __init__(
@@ -88,6 +89,7 @@ class Solution:
 
     @property
     def steps(self) -> int:
+        """How many training steps it has had."""
         return self.model.steps
 
     @property
@@ -102,6 +104,7 @@ class Solution:
         return {name: value if value.ndim else value.item() for name, value in found.items()}
 
     def __call__(self, /, *coordinates: Any, **named: Any) -> Any:
+        """The values, at arrays of one shape or single numbers. Several fields come as a dict by name."""
         return self.derivative()(*coordinates, **named)
 
     def derivative(self, *along: Any) -> Callable[..., Any]:
