@@ -13,6 +13,7 @@ GUIDES = {
     runtime: "[The runtime](runtime.md)",
 }
 NOT_CONSTRUCTED = (runtime.DeviceArray, runtime.Model, runtime.PinnionError, train.Solution)
+INHERITED = {"terms"}  # public, though a private base has it
 TOP = """\
 # API reference
 
@@ -53,12 +54,12 @@ def prose(thing):
 
 
 def members(cls):
-    """Its own methods and properties, and those that it inherits with a docstring."""
+    """Its methods and properties, less those of its private base, which are for the package's own use."""
+    internal = {name for base in cls.__mro__[1:] for name in vars(base)} - INHERITED
     for base in cls.__mro__:
         for name, member in vars(base).items():
-            public = name == "__call__" or not name.startswith("_")
-            is_code = inspect.isfunction(member) or isinstance(member, property)
-            if public and is_code and (base is cls or member.__doc__):
+            public = (name == "__call__" or not name.startswith("_")) and name not in internal
+            if public and (inspect.isfunction(member) or isinstance(member, property)):
                 yield name, member
 
 
