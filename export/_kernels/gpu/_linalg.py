@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 
 from pinnion.export._kernels.expressions import BYTES, Affine, Apply, Buffer, Nest, Node, Store, apply, cast, constant
 from pinnion.export._kernels.steps import Access, Assign, Block, Call, Loop, Place
@@ -21,6 +20,8 @@ from ._writer import SHARED, THREAD, THREADS, ThreadWriter
 ROUTINE = re.compile(r"pinnion_(cholesky|solve_(lower|upper)(_transposed)?)")
 
 _TILE = 32
+_AT_ONCE = 4  # unknowns between two barriers
+_ROW, _COLUMN = Affine.of("row"), Affine.of("column")
 _PITCH = _TILE + 1  # so that a column of a tile lies in every bank
 
 Index = Affine | int
@@ -35,13 +36,17 @@ def expand(call: Call, block: Block) -> None:
     if name[1] == "cholesky":
         _cholesky(matrix, result, size, block)
     else:
+        if not name[3]:
+            given, matrix = matrix, block.new(matrix.storage.type, matrix.size)
+            element = matrix.store(_ROW * size + _COLUMN, given.load(_COLUMN * size + _ROW))
+            block.steps.append(Assign(Nest({"row": size, "column": size}, (element,))))
         block.copy(call.reads[1], result)
-        block.steps.append(_Solve(matrix, result, size, upper=name[2] == "upper", transposed=bool(name[3])))
+        block.steps.append(_Solve(matrix, result, size, upper=name[2] == "upper"))
 
 
 def _cholesky(matrix: Place, result: Place, size: int, block: Block) -> None:
     type, tiles = matrix.storage.type, -(-size // _TILE)
-    side, row, column = tiles * _TILE, Affine.of("row"), Affine.of("column")
+    side, row, column = tiles * _TILE, _ROW, _COLUMN
     work, factor, turns = block.new(type, side * side), block.new(type, side * side), block.new("i32", tiles * tiles)
     zero, lower = constant(type, 0), apply(">=", row, column)
     given = matrix.load(_least(row, size - 1) * size + _least(column, size - 1))
@@ -115,52 +120,62 @@ class _Panel(Job):
 
 
 class _Solve(Job):
-    """Substitution in place, with a block for each column. An upper matrix is a lower one, read backwards."""
+    """Substitution in place, with a block for each column of `right`. An upper matrix is a lower one, read backwards.
 
-    def __init__(self, matrix: Place, right: Place, size: int, *, upper: bool, transposed: bool) -> None:
-        self._matrix, self._right, self._size, self._upper, self._transposed = matrix, right, size, upper, transposed
-        self.count, self.shared = right.size // size, 2 * _TILE * _PITCH * BYTES[matrix.storage.type]
+    It is given the matrix's transpose, in which the threads of neighbouring rows read neighbouring elements.
+    """
+
+    def __init__(self, transpose: Place, right: Place, size: int, *, upper: bool) -> None:
+        self._transpose, self._right, self._size, self._upper = transpose, right, size, upper
+        self.count, self.shared = right.size // size, 2 * _TILE * _PITCH * BYTES[right.storage.type]
 
     def accesses(self) -> Iterable[Access]:
-        return [(self._matrix, False), (self._right, True)]
+        return [(self._transpose, False), (self._right, True)]
 
     def write(self, out: ThreadWriter, block: Affine) -> None:
-        size, right, type = self._size, self._right, self._matrix.storage.type
-        corner, vectors = _Shared(type, 0), _Shared(type, 1)
-        pending, inverse, solved = (partial(lambda n, i: (n, i), n) for n in range(3))
+        size, right, type = self._size, self._right, self._right.storage.type
+        corner, vectors, (pending, inverse, solved) = _Shared(type, 0), _Shared(type, 1), range(3)
 
         def real(index: Affine) -> Affine:
             return index * -1 + (size - 1) if self._upper else index
 
         def entry(row: Affine, column: Affine) -> Node:
-            row, column = (column, row) if self._transposed else (row, column)
-            return self._matrix.load(real(row) * size + real(column))
+            return self._transpose.load(real(column) * size + real(row))
 
         def unknown(row: Affine) -> Affine:
             return real(row) * self.count + block
 
         leader, cells = apply("<", THREAD, _TILE), _cells(out)
         for start in out.loop(0, size, _TILE):
-            inside: Callable[[Affine], Affine] = partial(lambda start, n: _least(start + n, size - 1), start)
             with out.when(leader):
-                scale = apply("divf", constant(type, 1), entry(inside(THREAD), inside(THREAD)))
-                mine = right.load(unknown(inside(THREAD)))
-                _store(out, [vectors.put(pending(THREAD), mine), vectors.put(inverse(THREAD), scale)])
-            turned = [cell[::-1] if self._transposed else cell for cell in cells]
-            _phase(out, [corner.put((r, c), entry(inside(r), inside(c))) for r, c in turned])
-            for k in out.loop(0, _TILE - 1):
-                with out.when(apply("andi", leader, apply("<", k, THREAD))):
-                    x = apply("mulf", vectors[pending(k)], vectors[inverse(k)])
-                    _store(out, [vectors.put(pending(THREAD), _less(vectors[pending(THREAD)], corner[THREAD, k], x))])
+                own = _least(start + THREAD, size - 1)
+                scale = apply("divf", constant(type, 1), entry(own, own))
+                _store(
+                    out,
+                    [vectors.put((pending, THREAD), right.load(unknown(own))), vectors.put((inverse, THREAD), scale)],
+                )
+            inside = (entry(_least(start + r, size - 1), _least(start + c, size - 1)) for c, r in cells)
+            _phase(out, map(corner.put, (cell[::-1] for cell in cells), inside))
+            for k in out.loop(0, _TILE, _AT_ONCE):
+                with out.when(apply("andi", leader, apply(">=", THREAD, k))):
+                    # Each thread finds these few unknowns for itself, which is sooner than being told.
+                    rests, mine = [vectors[pending, k + n] for n in range(_AT_ONCE)], vectors[pending, THREAD]
+                    found = []
+                    for n in range(_AT_ONCE):
+                        found.append(x := apply("mulf", rests[n], vectors[inverse, k + n]))
+                        rests = [_less(rest, corner[k + m, k + n], x) for m, rest in enumerate(rests)]
+                        mine = _less(mine, corner[THREAD, k + n], x)
+                    with out.when(apply(">=", THREAD, k + _AT_ONCE)):
+                        _store(out, [vectors.put((pending, THREAD), mine)])
+                    with out.when(apply("<", THREAD, k + 1)):
+                        _store(out, [vectors.put((solved, k + n), x) for n, x in enumerate(found)])
                 out.barrier()
             with out.when(apply("andi", leader, apply("<", start + THREAD, size))):
-                x = apply("mulf", vectors[pending(THREAD)], vectors[inverse(THREAD)])
-                _store(out, [vectors.put(solved(THREAD), x), right.store(unknown(start + THREAD), x)])
-            out.barrier()
+                _store(out, [right.store(unknown(start + THREAD), vectors[solved, THREAD])])
             for row in out.loop(start + THREAD + _TILE, size, THREADS):
                 rest: Node = right.load(unknown(row))
                 for n in range(_TILE):
-                    rest = _less(rest, entry(row, start + n), vectors[solved(n)])
+                    rest = _less(rest, entry(row, start + n), vectors[solved, n])
                 _store(out, [right.store(unknown(row), rest)])
             out.barrier()
 
