@@ -11,6 +11,7 @@ import shutil
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
+from pinnion.export._targets.registry import TARGETS
 from pinnion.runtime import PinnionError
 from pinnion.runtime.format import checkpoint
 from pinnion.runtime.format.artifact import read_manifest
@@ -18,7 +19,7 @@ from pinnion.runtime.format.manifest import CHECKS, MANIFEST, STATE
 from pinnion.runtime.support.files import leftovers, partial_path, sync_folder
 from pinnion.runtime.support.locks import lock_path, sole_writer
 
-_OURS = {MANIFEST, STATE, CHECKS, "stablehlo", "modules", "native", "inline"}
+_OURS = {MANIFEST, STATE, CHECKS, "stablehlo", *(kind.folder for kind in TARGETS.values())}
 
 
 def require_replaceable(folder: Path, overwrite: bool) -> None:

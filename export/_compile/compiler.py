@@ -12,6 +12,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from iree.compiler.tools.binaries import find_tool
 
@@ -30,6 +31,8 @@ FLAGS = (
     "--iree-dispatch-creation-fuse-multi-use=false",
 )
 
+_Result = TypeVar("_Result")
+
 
 class CompileError(PinnionError):
     """The compiler refused a module, or crashed."""
@@ -37,6 +40,16 @@ class CompileError(PinnionError):
     def __init__(self, cause: str, log: Path) -> None:
         super().__init__(f"IREE {cause}. Its full log is in {log}.")
         self.cause, self.log = cause, log
+
+
+def first_to_compile(
+    choices: Sequence[list[str]], attempt: Callable[[list[str]], _Result]
+) -> tuple[list[str], _Result]:
+    """The first of these sets of flags that compiles, and its result. Only the last one's failure is raised."""
+    for flags in choices[:-1]:
+        with contextlib.suppress(CompileError):
+            return flags, attempt(flags)
+    return choices[-1], attempt(choices[-1])
 
 
 def run(text: str, flags: Sequence[str]) -> bytes:

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 import json
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, ClassVar
 
 from pinnion.export._compile import compiler, stablehlo, tuning
 from pinnion.export._kernels import gpu
+from pinnion.runtime import PinnionError
 from pinnion.runtime.format.launches import Kernels
-from pinnion.runtime.format.manifest import Function, Manifest, Target
+from pinnion.runtime.format.manifest import BuiltTarget, Function, Manifest
 
-from . import names
+from .base import Compiled, Job, ModuleTarget
 
 OWN_KERNELS = "--pinnion-kernels"  # among a target's flags, it records that they were asked for
+
+# Those that IREE knows. Any other GPU gets the newest before it: a driver compiles older PTX for a newer GPU.
+_PTX = (60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 120, 121)
 
 # The dispatches are the same for every GPU, so they are formed for one, and all find them in the cache.
 _TO_DISPATCHES = (
@@ -23,9 +30,76 @@ _TO_DISPATCHES = (
 )
 
 
-def build(name: str, folder: Path, manifest: Manifest, own_kernels: bool) -> tuple[Target, list[bytes], Kernels]:
-    """The target, the contents of its files, and what is in them."""
-    (flags,), hardware = names.flags(name), _hardware(name)
+class GpuTarget(ModuleTarget):
+    family = "gpu"
+    suffix: ClassVar[str]  # of the file that has the kernels
+
+    @property
+    @abc.abstractmethod
+    def hardware(self) -> gpu.Gpu:
+        """A block's shared memory is the most that this GPU, and every later one that runs its code, can give."""
+
+    @property
+    def keeps_nan(self) -> bool:
+        """Whether IREE's maxima and minima are NaN if an operand is."""
+        return False
+
+    def compile(self, job: Job) -> Compiled:
+        return build(self, *job)
+
+    def write(self, job: Job, compiled: Compiled) -> BuiltTarget:
+        if job.own_kernels and compiled.kernels.left_to_iree:
+            function, reason = next(iter(compiled.kernels.left_to_iree.items()))
+            warnings.warn(
+                f"On {self.name}, {function} runs on IREE's kernels, which are slower: {reason}. "
+                "`pinnion inspect` lists all such functions.",
+                stacklevel=5,
+            )
+        return super().write(job, compiled)
+
+
+class Cuda(GpuTarget):
+    backend, forms, suffix = "cuda", "cuda, cuda:sm_XX", "ptx"
+    architectures, defaults = r"sm_\d{2,3}[af]?", ("sm_80",)
+
+    @property
+    def version(self) -> int:
+        return int(self.architecture.removeprefix("sm_").rstrip("af"))
+
+    @property
+    def hardware(self) -> gpu.Gpu:
+        return gpu.Gpu("nvvm.barrier", (96 if self.version >= 80 else 48) << 10)
+
+    @property
+    def keeps_nan(self) -> bool:
+        return self.version >= 80
+
+    def flags(self, metadata: Mapping[str, Any] | None = None) -> list[list[str]]:
+        if not (known := [version for version in _PTX if version <= self.version]):
+            raise PinnionError(f"IREE cannot compile for {self.name}. The oldest GPU that it supports is sm_{_PTX[0]}.")
+        return [["--iree-hal-target-device=cuda", f"--iree-cuda-target=sm_{max(known)}"]]
+
+
+class Hip(GpuTarget):
+    backend, forms, suffix = "hip", "hip, hip:gfxXXX", "hsaco"
+    architectures, defaults = r"gfx[0-9a-f]{3,4}", ("gfx90a", "gfx942", "gfx1100")
+
+    @property
+    def hardware(self) -> gpu.Gpu:
+        return gpu.Gpu("rocdl.barrier", 64 << 10)
+
+    def flags(self, metadata: Mapping[str, Any] | None = None) -> list[list[str]]:
+        return [["--iree-hal-target-device=hip", f"--iree-rocm-target={self.architecture}"]]
+
+
+def chose_iree(built: BuiltTarget) -> bool:
+    """Whether IREE's kernels were asked for. A lone module is from a format that had no choice."""
+    return built.backend in (Cuda.backend, Hip.backend) and len(built.files) > 1 and OWN_KERNELS not in built.flags
+
+
+def build(target: GpuTarget, folder: Path, manifest: Manifest, own_kernels: bool) -> Compiled:
+    """The target's line of the manifest, the contents of its files, and what is in them."""
+    (flags,), hardware = target.flags(), target.hardware
     module, kernels = gpu.Module(hardware), Kernels({}, {})
     stages = {stage.name: stage.functions for entry in manifest.entries.values() for stage in entry.stages}
     arrays = {
@@ -53,29 +127,17 @@ def build(name: str, folder: Path, manifest: Manifest, own_kernels: bool) -> tup
         kernels.left_to_iree.update((key, why) for key, why in found.left_to_iree.items() if key not in dropped)
 
     left = {f.name: stablehlo.read(folder, f) for f in arrays if f.name in kernels.left_to_iree}
-    if not _is_recent_nvidia(name):
+    if not target.keeps_nan:
         left = {key: stablehlo.keeping_nan(text) for key, text in left.items()}
-    suffix = "ptx" if name.startswith("cuda") else "hsaco"
     contents = {
         "vmfb": compiler.run(stablehlo.join(left, manifest.mapped()), flags) if left else b"",
-        suffix: compiler.run_for_binary(module.text, flags, suffix),
+        target.suffix: compiler.run_for_binary(module.text, flags, target.suffix),
         "constants": bytes(module.constants),
         "json": json.dumps(dataclasses.asdict(kernels)).encode(),
     }
-    files = tuple(f"modules/{name.replace(':', '-')}.{ending}" for ending in contents)
-    return Target(name, files, flags=(*flags, *[OWN_KERNELS] * own_kernels)), list(contents.values()), kernels
+    built = BuiltTarget(target.name, tuple(map(target.file, contents)), flags=(*flags, *[OWN_KERNELS] * own_kernels))
+    return Compiled(built, list(contents.values()), kernels)
 
 
 def _in_blocks(function: Function) -> bool:
     return "block" in function.families
-
-
-def _hardware(name: str) -> gpu.Gpu:
-    """A block's shared memory is the most that this GPU, and every later one that runs its code, can give."""
-    if name.startswith("hip"):
-        return gpu.Gpu("rocdl.barrier", 64 << 10)
-    return gpu.Gpu("nvvm.barrier", (96 if _is_recent_nvidia(name) else 48) << 10)
-
-
-def _is_recent_nvidia(name: str) -> bool:
-    return name.startswith("cuda") and int(name.removeprefix("cuda:sm_").rstrip("af")) >= 80

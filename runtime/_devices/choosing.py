@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 from pinnion.runtime.format.artifact import read_file
-from pinnion.runtime.format.manifest import Manifest, Target
+from pinnion.runtime.format.manifest import BuiltTarget, Manifest
 from pinnion.runtime.support import processor
 from pinnion.runtime.support.errors import PinnionError
 
@@ -59,7 +59,7 @@ def parse(device: str) -> tuple[str, int | None]:
     return (match[1] or match[2]).replace("rocm", "hip"), None if match[3] is None else int(match[3])
 
 
-def candidates(manifest: Manifest, backend: str, folder: object) -> list[Target]:
+def candidates(manifest: Manifest, backend: str, folder: object) -> list[BuiltTarget]:
     """The artifact's modules that may run on `backend`, best first."""
     targets = [target for target in manifest.targets if target.backend == backend]
     remedy = f"Add it with `pinnion rebuild {folder} --target {backend}`"

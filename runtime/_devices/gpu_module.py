@@ -14,7 +14,7 @@ import numpy as np
 
 from pinnion.runtime.format.artifact import read_file, read_kernels
 from pinnion.runtime.format.launches import ADD_THREADS, Kernels, Launch, add_kernel
-from pinnion.runtime.format.manifest import FAMILIES, Array, Function, Manifest, Stage, Target
+from pinnion.runtime.format.manifest import FAMILIES, Array, BuiltTarget, Function, Manifest, Stage
 
 from . import left_to_iree
 from .gpu import Gpu
@@ -30,7 +30,7 @@ class GpuModule(Module):
 
     device: Gpu
 
-    def __init__(self, device: Gpu, target: Target, folder: Path, manifest: Manifest) -> None:
+    def __init__(self, device: Gpu, target: BuiltTarget, folder: Path, manifest: Manifest) -> None:
         self.device, self.target = device, target
         self.release = _keep
         self._kernels = kernels = read_kernels(folder, manifest, target)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pinnion.runtime.format.manifest import WORK, Function, Stage, Target
+from pinnion.runtime.format.manifest import WORK, BuiltTarget, Function, Stage
 from pinnion.runtime.support.errors import PinnionError
 
 from .bindings import iree, reason
@@ -51,7 +51,7 @@ class HalContext:
 class HalModule(Module):
     device: HalDevice
 
-    def __init__(self, device: Device, target: Target, code: bytes) -> None:
+    def __init__(self, device: Device, target: BuiltTarget, code: bytes) -> None:
         assert isinstance(device, HalDevice)
         self.device, self.target = device, target
         self.instance = iree.VmInstance()

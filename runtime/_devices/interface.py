@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from pinnion.runtime.format.manifest import Array, Function, Stage, Target
+from pinnion.runtime.format.manifest import Array, BuiltTarget, Function, Stage
 from pinnion.runtime.support.errors import PinnionError
 
 Memory = Any  # one array in its stored form, as its device's own handle. It is freed when the last handle is dropped.
@@ -89,7 +89,7 @@ class Module(ABC):
     """One of an artifact's targets, loaded. Take a context with `acquire`, and give it back with `release`."""
 
     device: Device
-    target: Target
+    target: BuiltTarget
     release: Callable[[Any], None]
 
     @abstractmethod

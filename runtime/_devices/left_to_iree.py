@@ -12,7 +12,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from pinnion.runtime.format.manifest import WORK, Array, Function, Target
+from pinnion.runtime.format.manifest import WORK, Array, BuiltTarget, Function
 from pinnion.runtime.support.errors import PinnionError
 
 from . import dlpack
@@ -52,7 +52,7 @@ def _view(gpu: Gpu, address: int, shape: tuple[int, ...], dtype: str) -> Memory:
     return iree.HalBufferView(whole.get_buffer(), shape, element(np.dtype(dtype)))
 
 
-def load(gpu: Gpu, target: Target, code: bytes) -> HalModule:
+def load(gpu: Gpu, target: BuiltTarget, code: bytes) -> HalModule:
     try:
         return HalModule(_hal_device(gpu), target, code)
     finally:

@@ -17,7 +17,7 @@ from pinnion.runtime.support.errors import PinnionError
 from pinnion.runtime.support.files import leftovers
 
 from .launches import Kernels
-from .manifest import CHECKS, DTYPES, FAMILIES, FORMAT, MANIFEST, Manifest, Target
+from .manifest import CHECKS, DTYPES, FAMILIES, FORMAT, MANIFEST, BuiltTarget, Manifest
 
 _LARGEST_ARRAY = 1 << 38  # bytes; more than any device holds
 _LARGEST_FILE = 1 << 35
@@ -77,7 +77,7 @@ def read_file(folder: Path, manifest: Manifest, name: str) -> bytes:
     return data
 
 
-def read_kernels(folder: Path, manifest: Manifest, target: Target) -> Kernels:
+def read_kernels(folder: Path, manifest: Manifest, target: BuiltTarget) -> Kernels:
     """How a `cuda` or `hip` target runs each of its functions."""
     if len(target.files) == 1:
         stages = [stage for entry in manifest.entries.values() for stage in entry.stages]

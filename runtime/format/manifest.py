@@ -168,7 +168,7 @@ class Check:
 
 
 @dataclass(frozen=True)
-class Target:
+class BuiltTarget:
     """What one target gave."""
 
     name: str  # in full: "cpu:znver3", "cuda:sm_80", "hip:gfx90a", "vulkan", "native:x86-64-v3", "inline"
@@ -188,7 +188,7 @@ class Manifest:
     state: dict[str, Array]
     entries: dict[str, Entry]
     checks: dict[str, Check] = field(default_factory=dict)  # by function
-    targets: tuple[Target, ...] = ()
+    targets: tuple[BuiltTarget, ...] = ()
     checksums: dict[str, str] = field(default_factory=dict)  # SHA-256 of each file but `MANIFEST` and `STATE`
     exported_state: str = ""  # SHA-256 of `STATE` as it was exported, to tell whether it has been changed since
     versions: dict[str, str] = field(default_factory=dict)

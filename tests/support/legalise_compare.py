@@ -13,9 +13,9 @@ import pytest
 
 from pinnion.export import _legalise
 from pinnion.export._compile import compiler, stablehlo
-from pinnion.export._targets import gpu, names
+from pinnion.export._targets import gpu, registry
 from pinnion.runtime import PinnionError, trial
-from pinnion.runtime.format.manifest import Array, Entry, Function, Manifest, Stage, Target
+from pinnion.runtime.format.manifest import Array, BuiltTarget, Entry, Function, Manifest, Stage
 
 
 def stored(function):
@@ -37,17 +37,17 @@ def is_wide(arguments):
 
 def load(folder, manifest, device, target):
     """The first architecture that the device takes. CUDA and HIP get pinnion's kernels, as in a build."""
-    for name in (candidates := names.expand([target])):
-        if not name.startswith(("cuda", "hip")):
+    for each in (candidates := registry.expand([target])):
+        if not isinstance(each, gpu.GpuTarget):
             ((_, function),) = manifest.functions("gpu")
-            code = compiler.run(stablehlo.read(folder, function), names.flags(name)[0])
-            return trial.Module(trial.open_device(device), Target(name, ()), code)
-        built, contents, _ = gpu.build(name, folder, manifest, own_kernels=True)
+            code = compiler.run(stablehlo.read(folder, function), each.flags()[0])
+            return trial.Module(trial.open_device(device), BuiltTarget(each.name, ()), code)
+        built, contents, _ = gpu.build(each, folder, manifest, own_kernels=True)
         for file, content in zip(built.files, contents, strict=True):
             (folder / file).parent.mkdir(exist_ok=True)
             (folder / file).write_bytes(content)
         checksums = {file: hashlib.sha256((folder / file).read_bytes()).hexdigest() for file in built.files}
-        with contextlib.suppress(*[PinnionError] * (name != candidates[-1])):
+        with contextlib.suppress(*[PinnionError] * (each != candidates[-1])):
             return trial.open_module(
                 folder, dataclasses.replace(manifest, targets=(built,), checksums=checksums), device
             )

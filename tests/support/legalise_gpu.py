@@ -9,7 +9,7 @@ import pytest
 
 from pinnion.export import _legalise
 from pinnion.export._compile import compiler, stablehlo
-from pinnion.export._targets import gpu
+from pinnion.export._targets import gpu, registry
 from pinnion.export._trace import tracing
 from pinnion.export._trace.bookkeeping import with_bookkeeping
 
@@ -29,7 +29,7 @@ def assert_sound(program, target, folder, assemblers=(), kernels="pinnion"):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(compiler, "invoke", dumping)
         patch.setenv("PINNION_CACHE", str(folder / "cache"))
-        built, contents, _ = gpu.build(target, folder, traced.manifest, kernels == "pinnion")
+        built, contents, _ = gpu.build(*registry.expand(target), folder, traced.manifest, kernels == "pinnion")
     (folder / Path(built.files[1]).name).write_bytes(contents[1])
     backend, _, architecture = target.partition(":")
     listings = sorted(folder.glob("*.ptx" if backend == "cuda" else "*.rocmasm"))

@@ -7,62 +7,22 @@ IREE gives the kernels as an object file and the host schedule as text (`_kernel
 
 from __future__ import annotations
 
-import tempfile
-import warnings
-from collections.abc import Sequence
-from pathlib import Path
+from typing import Self
 
 from pinnion.export._compile import cpus
-from pinnion.export._targets import identifiers
-from pinnion.runtime.format import checkpoint, checks
-from pinnion.runtime.format.manifest import STATE, Manifest, Target
-
-from . import _kernels, _sources, _tiles
-from ._builder import LibraryBuilder
-
-__all__ = ["build"]
+from pinnion.export._targets.base import Compiled, Job, Target
+from pinnion.runtime.format.manifest import BuiltTarget
 
 
-def build(folder: Path, manifest: Manifest, cpu: str | None) -> Target:
-    """Add native/ to `folder`, and check it. With no `cpu`, it needs only this one's level of instructions."""
-    target = cpus.named(cpu) if cpu else cpus.own_level()
-    name = identifiers.prefix(manifest.name)
-    staged = {f.name for entry in manifest.entries.values() for stage in entry.stages for f in stage.functions}
-    cases = [case for case in checks.cases(folder, manifest, "cpu") if case.function.name in staged]
-    tiles = [case for case in cases if case.entry is manifest.entries.get("predict") and case.function.rows]
-    if not target.runs_here:
-        slower = ", and predict takes one row at a time, so that its bits cannot depend on the batch" * bool(tiles)
-        warnings.warn(
-            f"This machine cannot run {target.name} code, so the native library is not checked{slower}. Rebuild it on "
-            f"such a machine, or at least call {name}_verify there.",
-            stacklevel=5,
-        )
-        cases = _without(cases, tiles[1:])
+class Native(Target):
+    backend = folder = "native"
+    forms, architectures, sole = "native, native:CPU", r"[\w.-]+", "native library"
 
-    with tempfile.TemporaryDirectory(dir=folder) as temporary:
-        builder = LibraryBuilder(Path(temporary), name)
-        kernels = _kernels.compile_for(target.name, folder, manifest, [case.function for case in cases], name)
-        state = checkpoint.read(folder / STATE, manifest)
+    @classmethod
+    def of(cls, architecture: str) -> Self:
+        return cls(architecture and cpus.named(architecture).name)
 
-        def make(cases: Sequence[checks.Case]) -> None:
-            _sources.write(builder.folder, name, manifest, target, kernels, state, cases)
-            builder.make()
+    def write(self, job: Job, compiled: Compiled) -> BuiltTarget:
+        from ._build import build  # on demand: most builds do not need it
 
-        make(cases)
-        if target.runs_here and tiles:
-            kept = _tiles.that_agree(builder, manifest, tiles, state)
-            if dropped := [case for case in tiles if case.function not in kept]:
-                make(_without(cases, dropped))
-        if target.runs_here:
-            builder.check()
-
-        (folder / "native").mkdir()
-        files = [f"{name}.h", f"{name}.f90", f"lib{name}.a", f"lib{name}.so", f"{name}Config.cmake", f"{name}.pc"]
-        for file in files:
-            (builder.folder / file).rename(folder / "native" / file)
-    paths = tuple(f"native/{file}" for file in files)
-    return Target(f"native:{target.name}", paths, target.machine, target.features, kernels.flags)
-
-
-def _without(cases: Sequence[checks.Case], dropped: Sequence[checks.Case]) -> list[checks.Case]:
-    return [case for case in cases if case.function not in [other.function for other in dropped]]
+        return build(job.folder, job.manifest, self.architecture or None)

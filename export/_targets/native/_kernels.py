@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pinnion.export._compile import compiler, stablehlo
-from pinnion.export._targets import names
+from pinnion.export._targets.cpu import Cpu
 from pinnion.runtime.format.manifest import Function, Manifest
 
 _FLAGS = (
@@ -47,14 +47,7 @@ def compile_for(cpu: str, folder: Path, manifest: Manifest, functions: Sequence[
     in_place = {symbol(prefix, function): function for function in manifest.mapped().values()}
     text = stablehlo.join(texts, in_place, f"{prefix}_module")
 
-    def attempt(flags: Sequence[str]) -> Kernels:
-        schedule, code = compiler.run_for_object(text, [*flags, *_FLAGS])
-        return Kernels(schedule.decode(), code, (*flags, *_FLAGS))
-
-    *hopeful, safe = names.flags(f"cpu:{cpu}", manifest.metadata)
-    for flags in hopeful:
-        try:
-            return attempt(flags)
-        except compiler.CompileError:
-            continue
-    return attempt(safe)
+    flags, (schedule, code) = compiler.first_to_compile(
+        Cpu(cpu).flags(manifest.metadata), lambda flags: compiler.run_for_object(text, [*flags, *_FLAGS])
+    )
+    return Kernels(schedule.decode(), code, (*flags, *_FLAGS))

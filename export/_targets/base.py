@@ -1,0 +1,96 @@
+"""The interface of a target."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
+
+from pinnion.export._compile import compiler, stablehlo
+from pinnion.runtime.format.launches import Kernels
+from pinnion.runtime.format.manifest import BuiltTarget, Family, Manifest
+
+
+class Job(NamedTuple):
+    """An artifact in the making: `folder` has its StableHLO and its state."""
+
+    folder: Path
+    manifest: Manifest
+    own_kernels: bool = True  # on a GPU, pinnion's and not IREE's
+
+
+class Compiled(NamedTuple):
+    built: BuiltTarget
+    contents: Sequence[bytes] = ()  # of each of its files
+    kernels: Kernels = Kernels({}, {})
+
+
+@dataclass(frozen=True)
+class Target(abc.ABC):
+    """Something to build for, named "BACKEND" or "BACKEND:ARCHITECTURE". A build calls `compile`, `check`, `write`."""
+
+    architecture: str = ""
+
+    backend: ClassVar[str]
+    forms: ClassVar[str]  # its names, as the list of targets shows them
+    architectures: ClassVar[str] = ""  # a regular expression; by default, there are none
+    defaults: ClassVar[tuple[str, ...]] = ("",)  # the architectures that the bare name stands for
+    folder: ClassVar[str]  # the artifact's subfolder that has its files
+    family: ClassVar[Family] = "cpu"
+    sole: ClassVar[str] = ""  # if an artifact can hold only one of this backend, what that is called
+    uses_iree: ClassVar[bool] = True  # if so, a build also checks IREE's code on this CPU
+
+    @classmethod
+    def of(cls, architecture: str) -> Self:
+        """The target, with an alias such as "host" resolved."""
+        return cls(architecture)
+
+    @property
+    def name(self) -> str:
+        return f"{self.backend}:{self.architecture}" if self.architecture else self.backend
+
+    @property
+    def runs_here(self) -> bool:
+        """Whether `check` runs a module on this CPU."""
+        return False
+
+    def flags(self, metadata: Mapping[str, Any] | None = None) -> list[list[str]]:
+        """The sets of IREE's flags to try, best first. A manifest's `metadata` says how it was tuned."""
+        return [[]]
+
+    def compile(self, job: Job) -> Compiled:
+        """The work that needs no check vectors. It runs on a thread, beside other targets', while JAX makes them."""
+        return Compiled(BuiltTarget(self.name, ()))
+
+    def check(self, job: Job, compiled: Compiled) -> None:  # noqa: B027
+        """Raise if what was compiled can run here, and fails the check vectors."""
+
+    @abc.abstractmethod
+    def write(self, job: Job, compiled: Compiled) -> BuiltTarget:
+        """Add the target's files to the artifact, and give its line of the manifest."""
+
+
+class ModuleTarget(Target):
+    """A target that the runtime loads. By default, it is one IREE module."""
+
+    folder = "modules"
+
+    def file(self, ending: str) -> str:
+        return f"{self.folder}/{self.name.replace(':', '-')}.{ending}"
+
+    def source(self, job: Job) -> str:
+        """The StableHLO of all its functions."""
+        return stablehlo.link(job.folder, job.manifest, self.family)
+
+    def compile(self, job: Job) -> Compiled:
+        text = self.source(job)
+        flags, code = compiler.first_to_compile(self.flags(job.manifest.metadata), lambda f: compiler.run(text, f))
+        return Compiled(BuiltTarget(self.name, (self.file("vmfb"),), flags=tuple(flags)), [code])
+
+    def write(self, job: Job, compiled: Compiled) -> BuiltTarget:
+        (job.folder / self.folder).mkdir(exist_ok=True)
+        for file, data in zip(compiled.built.files, compiled.contents, strict=True):
+            (job.folder / file).write_bytes(data)
+        return compiled.built

@@ -1,0 +1,38 @@
+"""The `cpu` target: a module for one kind of processor."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pinnion.export._compile import cpus, tuning
+from pinnion.runtime import trial
+
+from .base import Compiled, Job, ModuleTarget
+
+
+class Cpu(ModuleTarget):
+    backend, forms = "cpu", "cpu, cpu:NAME"
+    architectures, defaults = r"[\w.-]+", ("host", "baseline")
+
+    @classmethod
+    def of(cls, architecture: str) -> Self:
+        return cls(cpus.named(architecture).name)
+
+    @property
+    def runs_here(self) -> bool:
+        return cpus.named(self.architecture).runs_here
+
+    def flags(self, metadata: Mapping[str, Any] | None = None) -> list[list[str]]:
+        choices = tuning.cpu_flags(tuning.Settings.of(metadata or {}))
+        return [[*cpus.named(self.architecture).flags, *tuned] for tuned in choices]
+
+    def compile(self, job: Job) -> Compiled:
+        compiled, cpu = super().compile(job), cpus.named(self.architecture)
+        return compiled._replace(built=dataclasses.replace(compiled.built, machine=cpu.machine, features=cpu.features))
+
+    def check(self, job: Job, compiled: Compiled) -> None:
+        if self.runs_here:
+            module = trial.Module(trial.open_device("cpu"), compiled.built, compiled.contents[0])
+            trial.verify(job.folder, job.manifest, module)

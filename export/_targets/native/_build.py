@@ -1,0 +1,61 @@
+"""Compiling the library, and checking it."""
+
+from __future__ import annotations
+
+import tempfile
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from pinnion.export._compile import cpus
+from pinnion.export._targets import identifiers
+from pinnion.runtime.format import checkpoint, checks
+from pinnion.runtime.format.manifest import STATE, BuiltTarget, Manifest
+
+from . import _kernels, _sources, _tiles
+from ._builder import LibraryBuilder
+
+
+def build(folder: Path, manifest: Manifest, cpu: str | None) -> BuiltTarget:
+    """Add native/ to `folder`, and check it. With no `cpu`, it needs only this one's level of instructions."""
+    target = cpus.named(cpu) if cpu else cpus.own_level()
+    name = identifiers.prefix(manifest.name)
+    staged = {f.name for entry in manifest.entries.values() for stage in entry.stages for f in stage.functions}
+    cases = [case for case in checks.cases(folder, manifest, "cpu") if case.function.name in staged]
+    tiles = [case for case in cases if case.entry is manifest.entries.get("predict") and case.function.rows]
+    if not target.runs_here:
+        slower = ", and predict takes one row at a time, so that its bits cannot depend on the batch" * bool(tiles)
+        warnings.warn(
+            f"This machine cannot run {target.name} code, so the native library is not checked{slower}. Rebuild it on "
+            f"such a machine, or at least call {name}_verify there.",
+            stacklevel=6,
+        )
+        cases = _without(cases, tiles[1:])
+
+    with tempfile.TemporaryDirectory(dir=folder) as temporary:
+        builder = LibraryBuilder(Path(temporary), name)
+        kernels = _kernels.compile_for(target.name, folder, manifest, [case.function for case in cases], name)
+        state = checkpoint.read(folder / STATE, manifest)
+
+        def make(cases: Sequence[checks.Case]) -> None:
+            _sources.write(builder.folder, name, manifest, target, kernels, state, cases)
+            builder.make()
+
+        make(cases)
+        if target.runs_here and tiles:
+            kept = _tiles.that_agree(builder, manifest, tiles, state)
+            if dropped := [case for case in tiles if case.function not in kept]:
+                make(_without(cases, dropped))
+        if target.runs_here:
+            builder.check()
+
+        (folder / "native").mkdir()
+        files = [f"{name}.h", f"{name}.f90", f"lib{name}.a", f"lib{name}.so", f"{name}Config.cmake", f"{name}.pc"]
+        for file in files:
+            (builder.folder / file).rename(folder / "native" / file)
+    paths = tuple(f"native/{file}" for file in files)
+    return BuiltTarget(f"native:{target.name}", paths, target.machine, target.features, kernels.flags)
+
+
+def _without(cases: Sequence[checks.Case], dropped: Sequence[checks.Case]) -> list[checks.Case]:
+    return [case for case in cases if case.function not in [other.function for other in dropped]]
