@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from pinnion.runtime.format.slots import value_slot
+
 from ._devices.choosing import open_module
 from ._devices.device_array import DeviceArray, download, upload
 from ._devices.interface import Module
@@ -110,7 +112,7 @@ class Model:
 
     def call(self, entry: str, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         """Any entry point that does not train, by name, such as a PINN's "residual"."""
-        if self._entry(entry).returns == "report" or entry == "gradient":
+        if self._entry(entry).trains:
             raise PinnionError(f"'{entry}' changes the state. Use the method {entry}().")
         return self._evaluate(entry, args, kwargs, out)
 
@@ -147,8 +149,8 @@ class Model:
 
     def gradient(self, /, *args: Any, **kwargs: Any) -> tuple[Any, int]:
         """The first half of `step`: one flat gradient, summed over the rows, and the number of rows."""
-        with self._session.changing:
-            return self._evaluate("gradient", args, kwargs, None)
+        with self._session.changing:  # it moves batch statistics and random streams on
+            return self._evaluate("gradient", args, kwargs, None, keep_state=True)
 
     def apply(self, gradient: Any, count: Any) -> None:
         """The second half of `step`: update the weights from a summed gradient and its number of rows."""
@@ -279,7 +281,9 @@ class Model:
             raise PinnionError("The batch has no rows, so it has no mean loss. Give step at least one row.")
         return Batch(inputs, rows, first_row), ranks
 
-    def _evaluate(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
+    def _evaluate(
+        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, keep_state: bool = False
+    ) -> Any:
         entry, device = self._entry(name), self._device
         inputs, rows = self._bind(name, entry, args, kwargs)
         outputs: dict[str, Given] = {} if out is None else {**arguments.destinations(entry, out, rows or 0)}
@@ -296,10 +300,10 @@ class Model:
                 self._tiles[name](self._session.state, inputs, rows, outputs)
                 return arguments.structured(entry, outputs)
             slots = Stages(self._workers, entry).run(entry.stages, self._session.state, Batch(inputs, rows))
-            if name == "gradient":  # it moves batch statistics and random streams on
+            if keep_state:
                 self._session.commit(slots)
             for key, array in entry.outputs.items():
-                held = slots[f"value/{key}"]
+                held = slots[value_slot(key)]
                 result = DeviceArray(device, held, array.shape, array.dtype) if stay else download(device, held, array)
                 if out is None:
                     outputs[key] = result

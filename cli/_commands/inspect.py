@@ -13,6 +13,7 @@ from pinnion.runtime.format import checkpoint
 from pinnion.runtime.format.artifact import check_files, read_kernels, read_manifest
 from pinnion.runtime.format.history import unpack
 from pinnion.runtime.format.manifest import HISTORY, STATE, STEP, Array
+from pinnion.runtime.format.slots import PARAMS
 
 
 def run(options: argparse.Namespace) -> None:
@@ -48,7 +49,7 @@ def _facts(folder: Path) -> dict[str, Any]:
             if target.backend in ("cuda", "hip")
         },
         "state": _shapes(manifest.state),
-        "weights": sum(math.prod(array.shape) for name, array in manifest.state.items() if name.startswith("params/")),
+        "weights": sum(math.prod(array.shape) for name, array in manifest.state.items() if name.startswith(PARAMS)),
         "steps": steps,
         "losses": losses,
         "metadata": manifest.metadata,
@@ -63,7 +64,7 @@ def _text(facts: Mapping[str, Any]) -> str:
     def signature(items: Mapping[str, str] | list[str]) -> str:
         return ", ".join(items if isinstance(items, list) else (f"{name}: {kind}" for name, kind in items.items()))
 
-    weights = {name: kind for name, kind in facts["state"].items() if name.startswith("params/")}
+    weights = {name: kind for name, kind in facts["state"].items() if name.startswith(PARAMS)}
     others = len(facts["state"]) - len(weights)
     sections = {
         "entry points": {

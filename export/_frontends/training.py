@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.flatten_util import ravel_pytree
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from pinnion.export._trace.independence import require_independent_rows
@@ -22,7 +22,8 @@ from pinnion.export.program.stages import LOSSES, Arrays, Entry, Program, Stage,
 from pinnion.export.program.trees import NamedTree
 from pinnion.export.program.user_code import blamed
 from pinnion.runtime import PinnionError
-from pinnion.runtime.format.manifest import Array
+from pinnion.runtime.format.manifest import Array, to_stored
+from pinnion.runtime.format.slots import RANDOM
 
 
 def training(
@@ -73,7 +74,7 @@ class _Objective:
         arrays = [sample(array, SAMPLE_ROWS) for array in batch.values()]
         traced = jax.make_jaxpr(lambda *args: self._evaluate(*args)[0])(dict(state), arrays)
         used = dict(zip(sorted(state), dce_jaxpr(traced.jaxpr, [True])[1], strict=False))
-        self._keys = [name for name in state if name.startswith("random/") and name.endswith("/key") and used[name]]
+        self._keys = [name for name in state if name.startswith(RANDOM) and name.endswith("/key") and used[name]]
         if self.has_rows:
             losses = lambda state, *arrays: self._evaluate(state, list(arrays))[0]  # noqa: E731
             require_independent_rows(losses, state, list(batch.values()), "The loss", noisy=bool(self._keys))
@@ -121,7 +122,7 @@ class _Objective:
                 values, changes = self._evaluate(
                     state | keys, [a[None] if rows else a for a, rows in zip(row, has_rows, strict=True)]
                 )
-                return values[0], {name: value for name, value in changes.items() if name.startswith("random/")}
+                return values[0], {name: value for name, value in changes.items() if name.startswith(RANDOM)}
 
             if self._keys:  # a row's noise depends on its index alone, whatever the tiles, threads and ranks
                 values, changes = jax.vmap(one_row, [0, *(0 if rows else None for rows in has_rows)], (0, None))(
@@ -129,13 +130,13 @@ class _Objective:
                 )
             else:
                 values, changes = self._evaluate(state, arrays)
-            if changed := [name for name in changes if not name.startswith("random/")]:
+            if changed := [name for name in changes if not name.startswith(RANDOM)]:
                 raise PinnionError(
                     f"The model changes '{changed[0]}' as it runs, so its rows are not independent. "
                     "Declare the inputs with export.fixed(batch_size, ...)."
                 )
             totals = jnp.where((index < count)[:, None], values, 0).sum(0)
-        changes = {name: value for name, value in changes.items() if self._keys or not name.startswith("random/")}
+        changes = {name: value for name, value in changes.items() if self._keys or not name.startswith(RANDOM)}
         return totals[0], (totals, changes)
 
     def gradient(self, call: StageCall) -> tuple[Arrays, Arrays]:
@@ -164,7 +165,7 @@ class _Objective:
             gradient, (totals, changes) = differentiate(params, call.state, arrays, call.work)
         # JAX's gradient for a complex weight is the conjugate of the direction of ascent.
         parts = [jnp.stack([g.real, -g.imag], -1) if jnp.iscomplexobj(g) else g for g in jax.tree.leaves(gradient)]
-        flat = jnp.concatenate([part.reshape(-1).astype(self.dtype) for part in parts])
+        flat = ravel_pytree([part.astype(self.dtype) for part in parts])[0]
         return {"gradient": flat, "count": call.work[0], "totals": totals}, changes
 
 
@@ -227,13 +228,14 @@ class _Update:
         return entries
 
     def _update(self, state: Arrays, sums: Arrays, **extra: Any) -> Arrays:
-        mean, start, leaves = sums["gradient"] / sums["count"].astype(self._objective.dtype), 0, {}
-        for name, weights in self._params.initial.items():
-            shape = Array(weights.shape, weights.dtype.name).stored.shape
-            part = mean[start : (start := start + math.prod(shape))].reshape(shape)
-            leaves[name] = (jax.lax.complex(part[..., 0], part[..., 1]) if np.iscomplexobj(weights) else part).astype(
-                weights.dtype
+        dtype, initial = self._objective.dtype, self._params.initial
+        _, unravel = ravel_pytree([jnp.zeros(to_stored(weights).shape, dtype) for weights in initial.values()])
+        leaves = {
+            name: (jax.lax.complex(part[..., 0], part[..., 1]) if np.iscomplexobj(like) else part).astype(like.dtype)
+            for (name, like), part in zip(
+                initial.items(), unravel(sums["gradient"] / sums["count"].astype(dtype)), strict=True
             )
+        }
         gradient, params = self._params.unflatten(leaves), self._params.unflatten(state)
         if "value_fn" in extra:
             extra["grad"] = gradient

@@ -11,6 +11,7 @@ import numpy as np
 from pinnion.export.program.stages import LOSSES, Arrays, Entry, Program, Stage, StageCall
 from pinnion.runtime.format.history import BITS, ROWS
 from pinnion.runtime.format.manifest import HISTORY, REPORT, STEP
+from pinnion.runtime.format.slots import PARAMS
 
 Carry = tuple[jax.Array, Arrays, jax.Array]  # the steps taken, the state that they changed, and the last report
 
@@ -79,7 +80,7 @@ def _recorded(stage: Stage) -> Stage:
             return values, changes
         history, step = call.state[HISTORY], call.state[STEP] + 1
         losses = values.pop(LOSSES).astype(history.dtype)
-        trained = [weights for name, weights in changes.items() if name.startswith("params/")]
+        trained = [weights for name, weights in changes.items() if name.startswith(PARAMS)]
         finite = jnp.stack([jnp.isfinite(array).all() for array in (losses, *trained)]).all()
         values[REPORT] = jnp.concatenate([losses, finite[None].astype(losses.dtype)])
         changes[STEP] = step

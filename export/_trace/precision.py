@@ -9,6 +9,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal
 
 from pinnion.export.program.jaxprs import nested
+from pinnion.runtime.format.slots import TRAINING_ONLY
 
 from .tracing import TracedProgram
 
@@ -17,9 +18,7 @@ _SINGLE, _DOUBLE = ("float32", "complex64"), ("float64", "complex128")
 
 def warn_of_single_precision(traced: TracedProgram) -> None:
     manifest = traced.manifest
-    weights = {
-        name: array for name, array in manifest.state.items() if not name.startswith(("optimizer/", "training/"))
-    }
+    weights = {name: array for name, array in manifest.state.items() if not name.startswith(TRAINING_ONLY)}
     inputs = [array for entry in manifest.entries.values() for array in entry.inputs.values()]
     if not any(array.dtype in _DOUBLE for array in (*weights.values(), *inputs)):
         return

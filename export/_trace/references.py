@@ -17,6 +17,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from pinnion.runtime.format.checks import magnitude
 from pinnion.runtime.format.manifest import REPORT, WORK, Array, Check, Entry, Function, Loop, Stage, to_stored
+from pinnion.runtime.format.slots import input_slot, state_slot, value_slot
 
 from .tracing import SAMPLE_ROWS, TracedProgram
 
@@ -62,7 +63,7 @@ def sample(array: Array, rows: int, seed: int = 0, *, signed: bool = False) -> n
 def check_vectors(traced: TracedProgram, state: Mapping[str, np.ndarray]) -> tuple[dict[str, Check], Slots]:
     """Each function's check, and the arrays that the checks name."""
     answers = _Answers(traced)
-    start = {f"state/{name}": to_stored(array) for name, array in state.items()}
+    start = {state_slot(name): to_stored(array) for name, array in state.items()}
     with jax.enable_x64(True):
         for entry in traced.manifest.entries.values():
             answers.entry(entry, start)
@@ -80,7 +81,7 @@ class _Answers:
     def entry(self, entry: Entry, state: Slots) -> None:
         signed = entry.stages[0].kind == "map"  # in a sum, one row outside the model's domain would hide all the others
         slots = state | {
-            f"input/{name}": to_stored(sample(array, SAMPLE_ROWS, seed, signed=signed))
+            input_slot(name): to_stored(sample(array, SAMPLE_ROWS, seed, signed=signed))
             for seed, (name, array) in enumerate(entry.inputs.items())
         }
         for stage in entry.stages:
@@ -99,9 +100,9 @@ class _Answers:
             [stage for stage in entry.stages if stage.name in loop.stages],
             {**state, WORK: np.array([0, 1], np.int32)},
         )
-        steps = _LOOP_STEPS if self._run(entry, stages, slots)[f"value/{REPORT}"][-1] else 1
+        steps = _LOOP_STEPS if self._run(entry, stages, slots)[value_slot(REPORT)][-1] else 1
         answers, tolerances = self._answer(entry, stages * steps, slots)
-        answers[f"value/{REPORT}"][-1] += steps - 1
+        answers[value_slot(REPORT)][-1] += steps - 1
         for function in loop.functions:
             self._record(function, {**state, WORK: np.array([_LOOP_STEPS, 0], np.int32)}, answers, tolerances)
 

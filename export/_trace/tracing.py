@@ -18,6 +18,7 @@ from pinnion.export.program.user_code import blamed
 from pinnion.runtime import PinnionError
 from pinnion.runtime.format import manifest as stored
 from pinnion.runtime.format.manifest import DTYPES, WORK, Array, Family, Function, Manifest
+from pinnion.runtime.format.slots import Slot, Space, state_slot, value_slot
 
 from .bookkeeping import looped
 
@@ -128,8 +129,8 @@ def _trace(
     given: Mapping[str, Array],
 ) -> tuple[Traced, bool]:
     """One variant of a stage, and whether it asked which kind of device it is for."""
-    spaces = {"state": state, "input": inputs, "value": given}
-    slots = {f"{space}/{name}": array for space, arrays in spaces.items() for name, array in arrays.items()}
+    spaces: dict[Space, Mapping[str, Array]] = {"state": state, "input": inputs, "value": given}
+    slots = {str(Slot(space, name)): array for space, arrays in spaces.items() for name, array in arrays.items()}
     slots[WORK] = Array((2,), "int32")
     outputs: list[str] = []
     values: dict[str, Array] = {}
@@ -138,13 +139,13 @@ def _trace(
     def flat(*arguments: jax.Array) -> list[jax.Array]:
         nonlocal by_family, workers
         held = {slot: _from_stored(a, array.dtype) for (slot, array), a in zip(slots.items(), arguments, strict=True)}
-        named = {space: {name: held[f"{space}/{name}"] for name in arrays} for space, arrays in spaces.items()}
+        named = {space: {name: held[str(Slot(space, name))] for name in arrays} for space, arrays in spaces.items()}
         call = StageCall(
             named["state"], named["input"], named["value"], held[WORK], function.tile, function.families[0]
         )
         new_values, changes = stage.fn(call)
         by_family, workers = call.asked_family, call.workers
-        results = {f"value/{name}": jnp.asarray(value) for name, value in new_values.items()}
+        results = {value_slot(name): jnp.asarray(value) for name, value in new_values.items()}
         for name, value in zip(new_values, results.values(), strict=True):
             if value.dtype.name not in DTYPES:
                 raise PinnionError(
@@ -157,7 +158,7 @@ def _trace(
                     f"A step changes the shape of '{name}' from {state[name].shape}. State keeps its shape."
                 )
             if value is not named["state"][name]:
-                results[f"state/{name}"] = jnp.asarray(value, state[name].dtype)
+                results[state_slot(name)] = jnp.asarray(value, state[name].dtype)
         outputs[:] = results
         return [_to_stored(result) for result in results.values()]
 

@@ -15,6 +15,7 @@ from flax.core import unfreeze
 
 from pinnion.runtime import PinnionError
 from pinnion.runtime.format.manifest import Array
+from pinnion.runtime.format.slots import RANDOM
 
 from .stages import Arrays, is_wide
 from .trees import NamedTree, joined
@@ -28,6 +29,8 @@ _IN_TRAINING = {
     "deterministic": False,
     "use_running_average": False,
 }
+
+_KEY, _COUNT = RANDOM + "key", RANDOM + "count"  # a Linen module's random stream
 
 
 class Network(abc.ABC):
@@ -89,7 +92,7 @@ class _Nnx(Network):
             return {
                 k: v
                 for k, v in after.items()
-                if v is not state[k] and not (k.startswith("random/") and k.endswith("/key"))
+                if v is not state[k] and not (k.startswith(RANDOM) and k.endswith("/key"))
             }
 
         return model, changes
@@ -102,7 +105,7 @@ class _Linen(Network):
         self.params = NamedTree(unfreeze(variables.get("params", {})), "params")
 
     def random_state(self) -> dict[str, np.ndarray]:
-        return {"random/key": np.zeros(2, np.uint32), "random/count": np.zeros((), np.uint32)}
+        return {_KEY: np.zeros(2, np.uint32), _COUNT: np.zeros((), np.uint32)}
 
     def bind(self, state: Arrays, training: bool) -> Bound:
         # Linen has no modes, only the convention of a flag: either a field, or an argument of `__call__`.
@@ -113,9 +116,7 @@ class _Linen(Network):
         }
         module, variables = self._module.clone(**fields), self._tree.unflatten(state)
         if training:
-            key = jax.random.fold_in(
-                jax.random.wrap_key_data(state["random/key"], impl="threefry2x32"), state["random/count"]
-            )
+            key = jax.random.fold_in(jax.random.wrap_key_data(state[_KEY], impl="threefry2x32"), state[_COUNT])
             streams = {"params": key}  # Linen serves every stream that it is not given from this one
             bound = module.bind(variables, rngs=streams, mutable=[group for group in variables if group != "params"])
         else:
@@ -123,7 +124,7 @@ class _Linen(Network):
 
         def changes() -> Arrays:
             after = self._tree.flatten(unfreeze(dict(bound.variables)))
-            return {k: v for k, v in after.items() if v is not state[k]} | {"random/count": state["random/count"] + 1}
+            return {k: v for k, v in after.items() if v is not state[k]} | {_COUNT: state[_COUNT] + 1}
 
         return (_WithMode(bound, arguments) if arguments else bound), changes
 

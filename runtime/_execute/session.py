@@ -13,6 +13,7 @@ import numpy as np
 from pinnion.runtime._devices.device_array import download
 from pinnion.runtime._devices.interface import ALIGNMENT, Memory
 from pinnion.runtime.format.manifest import REPORT, STEP, Array, Entry, Manifest, Stage, to_stored
+from pinnion.runtime.format.slots import PARAMS, state_slot, value_slot
 from pinnion.runtime.support.errors import PinnionError
 from pinnion.runtime.support.ranks import Ranks
 
@@ -22,7 +23,7 @@ from .workers import Workers
 CALL_SECONDS = 0.2  # the steps of one call take about this long at most, so that signals are heard
 MOST_STEPS_A_CALL = 1024
 
-_REPORT = f"value/{REPORT}"
+_REPORT = value_slot(REPORT)
 
 
 class Session:
@@ -31,7 +32,7 @@ class Session:
     def __init__(self, manifest: Manifest, workers: Workers) -> None:
         self.manifest, self._workers = manifest, workers
         self._device = workers.module.device
-        self._slots = [f"state/{name}" for name in manifest.state]
+        self._slots = [state_slot(name) for name in manifest.state]
         self._now: tuple[Mapping[str, Memory], int] = ({}, 0)
         self._fingerprint: int | None = None
         self.changing = threading.RLock()
@@ -49,11 +50,11 @@ class Session:
     def read(self, *names: str) -> dict[str, np.ndarray]:
         state, arrays = self.state, self.manifest.state
         with self._device.lock:
-            return {name: download(self._device, state[f"state/{name}"], arrays[name]) for name in names}
+            return {name: download(self._device, state[state_slot(name)], arrays[name]) for name in names}
 
     def write(self, arrays: Mapping[str, np.ndarray]) -> None:
         with self.changing, self._device.lock:
-            written = {f"state/{name}": self._device.upload(to_stored(array)) for name, array in arrays.items()}
+            written = {state_slot(name): self._device.upload(to_stored(array)) for name, array in arrays.items()}
             self._fingerprint = None
             self.commit({**self.state, **written}, int(arrays.get(STEP, self.steps)) - self.steps)
 
@@ -65,7 +66,7 @@ class Session:
     def fingerprint(self) -> tuple[int, int]:
         """What ranks that train together must share. Steps taken together keep their weights equal."""
         if self._fingerprint is None:
-            weights = self.read(*(name for name in self.manifest.state if name.startswith("params/")))
+            weights = self.read(*(name for name in self.manifest.state if name.startswith(PARAMS)))
             self._fingerprint = zlib.crc32(b"".join(array.tobytes() for array in weights.values()))
         return self.steps, self._fingerprint
 

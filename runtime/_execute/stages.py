@@ -9,6 +9,7 @@ import numpy as np
 
 from pinnion.runtime._devices.interface import Context, Memory, Slots
 from pinnion.runtime.format.manifest import Entry, Function, Stage
+from pinnion.runtime.format.slots import input_slot, parse_slot
 from pinnion.runtime.support.ranks import Ranks
 
 from . import transfer
@@ -44,7 +45,7 @@ class Stages:
         slots, module = dict(state), self._module
         for name, given in batch.inputs.items():
             if not (array := self._entry.inputs[name]).rows:
-                slots[f"input/{name}"] = transfer.whole(self._device, given, array)
+                slots[input_slot(name)] = transfer.whole(self._device, given, array)
         alone = ranks is None and self._workers.threads == 1
         for stage in stages:
             if stage.kind == "once" or (alone and stage.kind == "split"):
@@ -76,7 +77,7 @@ class Stages:
 
         def call(context: Context, function: Function, work: tuple[int, int], start: int) -> Slots:
             rows = {
-                f"input/{name}": transfer.chunk(self._device, batch.inputs[name], array, function, start, work[0])
+                input_slot(name): transfer.chunk(self._device, batch.inputs[name], array, function, start, work[0])
                 for name, array in self._entry.inputs.items()
                 if array.rows
             }
@@ -85,8 +86,8 @@ class Stages:
         if ranks is None and len(shares) == len(shares[0]) == 1:  # nothing to add
             return self._workers.share(1, lambda context, _: call(context, *shares[0][0]))[0]
 
-        names = [slot for slot in functions[0].outputs if slot.startswith("value/")]
-        arrays = {slot: self._entry.values[slot.removeprefix("value/")].stored for slot in names}
+        names = [slot for slot in functions[0].outputs if parse_slot(slot).space == "value"]
+        arrays = {slot: self._entry.values[parse_slot(slot).name].stored for slot in names}
         like = {slot: (array.shape, array.dtype) for slot, array in arrays.items()}
         on_device = len(shares) == 1 and all(map(module.adds, arrays.values()))
         first: Slots = {}

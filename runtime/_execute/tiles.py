@@ -12,6 +12,7 @@ from pinnion.runtime._devices.device_array import DeviceArray
 from pinnion.runtime._devices.hal_module import HalContext
 from pinnion.runtime._devices.interface import ALIGNMENT, Context, Device, Memory
 from pinnion.runtime.format.manifest import Entry, Function, from_stored
+from pinnion.runtime.format.slots import input_slot, parse_slot, value_slot
 
 from . import transfer
 from .arguments import Given
@@ -43,8 +44,8 @@ class Tiles:
             ((name, given),), ((key, result),) = entry.inputs.items(), entry.outputs.items()
             if self._any_rows:
                 dtypes = np.dtype(given.dtype), np.dtype(result.dtype)
-                self._one_launch = f"input/{name}", f"value/{key}", given.shape, result.shape, *dtypes, result
-            takes_it = all(f"input/{name}" in f.inputs for f in self._functions)
+                self._one_launch = input_slot(name), value_slot(key), given.shape, result.shape, *dtypes, result
+            takes_it = all(input_slot(name) in f.inputs for f in self._functions)
             if self._device.is_cpu and np.dtype(given.dtype).kind == "f" and takes_it:
                 self._row = given.shape
 
@@ -180,20 +181,20 @@ class Tiles:
     ) -> None:
         device, arrays, values = self._device, self._entry.inputs, self._entry.values
         slots = dict(state)
-        slots |= {f"input/{k}": transfer.whole(device, a, arrays[k]) for k, a in inputs.items() if not arrays[k].rows}
+        slots |= {input_slot(k): transfer.whole(device, a, arrays[k]) for k, a in inputs.items() if not arrays[k].rows}
         plan = (
             self._launches(stop, [*inputs.values(), *outputs.values()]) if self._any_rows else self._plan(start, stop)
         )
         for function, first, count in plan:
             for name, given in inputs.items():
                 if arrays[name].rows and self._any_rows:
-                    slots[f"input/{name}"] = transfer.unpadded(device, given, arrays[name], first, count)
+                    slots[input_slot(name)] = transfer.unpadded(device, given, arrays[name], first, count)
                 elif arrays[name].rows:
-                    slots[f"input/{name}"] = transfer.chunk(device, given, arrays[name], function, first, count)
+                    slots[input_slot(name)] = transfer.chunk(device, given, arrays[name], function, first, count)
             written = count if self._any_rows else function.rows
             into, apart = {}, []  # a result goes straight to its place, or else is copied there
             for slot in function.outputs:
-                array, output = values[name := slot.removeprefix("value/")], outputs[name]
+                array, output = values[name := parse_slot(slot).name], outputs[name]
                 fits = isinstance(output, DeviceArray) and written == count
                 into[slot] = device.part(output._memory, first * array.nbytes) if fits else None  # type: ignore[union-attr]
                 if into[slot] is None:
@@ -229,7 +230,7 @@ class _Prepared:
         self.fixed: list[tuple[str, np.ndarray]] = []
         self.outputs: list[tuple[str, np.ndarray]] = []
         for slot in self._slots:
-            space, _, name = slot.partition("/")
+            space, name = parse_slot(slot)
             if space != "state":
                 is_output = space == "value"
                 array = (entry.values if is_output else entry.inputs)[name]

@@ -11,6 +11,7 @@ import numpy as np
 from pinnion.runtime._devices.interface import Context, Module
 from pinnion.runtime.format.checks import Case, cases, largest_error, magnitude
 from pinnion.runtime.format.manifest import CHECKS, WORK, Family, Manifest
+from pinnion.runtime.format.slots import parse_slot
 from pinnion.runtime.support.errors import PinnionError
 from pinnion.runtime.support.files import cache_folder, remember
 
@@ -63,7 +64,7 @@ def _run(case: Case, rows: int, manifest: Manifest, module: Module, context: Con
         if error > allowed:
             raise PinnionError(
                 f"IREE disagrees with JAX on {device.name} ({module.target.name}): "
-                f"'{slot.partition('/')[2]}' of {function.name} is off by {error:.3g}, where {allowed:.3g} is allowed. "
+                f"'{parse_slot(slot).name}' of {function.name} is off by {error:.3g}, where {allowed:.3g} is allowed. "
                 "Do not use this module. Try another target or device, or write that result with other operations."
             )
         worst = max(worst, error / (magnitude(answer) or 1))

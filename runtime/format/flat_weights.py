@@ -11,6 +11,7 @@ import numpy as np
 from pinnion.runtime.support.errors import PinnionError
 
 from .manifest import Manifest, to_stored
+from .slots import state_slot
 
 ENTRIES = ("predict", "jacobian")
 _LINE = 16  # the float32 in a cache line
@@ -35,7 +36,7 @@ class Layout:
     def of(manifest: Manifest) -> Layout:
         stages = [stage for name in ENTRIES if name in manifest.entries for stage in manifest.entries[name].stages]
         slots = {slot for stage in stages for slot in stage.functions[0].inputs}
-        arrays = {name: manifest.state[name].stored for name in sorted(manifest.state) if f"state/{name}" in slots}
+        arrays = {name: manifest.state[name].stored for name in sorted(manifest.state) if state_slot(name) in slots}
         offsets, size = {}, 0
         for name in sorted(arrays, key=lambda name: math.prod(arrays[name].shape) % _LINE != 0):
             offsets[name], size = size, size + math.prod(arrays[name].shape)

@@ -20,6 +20,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from .slots import TRAINING, parse_slot
+
 FORMAT = 2
 
 MANIFEST = "manifest.json"
@@ -27,8 +29,8 @@ STATE = "state.safetensors"
 CHECKS = "checks.safetensors"
 
 WORK = "work"
-STEP = "training/step"  # state, int32: the steps taken so far
-HISTORY = "training/history"  # state: see `history.py`
+STEP = TRAINING + "step"  # state, int32: the steps taken so far
+HISTORY = TRAINING + "history"  # state: see `history.py`
 REPORT = "report"  # the value that a training entry point ends with: its `reports`, then how many good steps it took
 
 DTYPES = (
@@ -157,6 +159,11 @@ class Entry:
     reports: tuple[str, ...] = ()  # the names of the losses and metrics in `REPORT`
     loops: tuple[Loop, ...] = ()
 
+    @property
+    def trains(self) -> bool:
+        """Whether it is a training step, or the half of one that sums over a batch. Others leave the state alone."""
+        return self.returns == "report" or any(stage.kind == "sum" for stage in self.stages)
+
 
 @dataclass(frozen=True)
 class Check:
@@ -214,7 +221,7 @@ class Manifest:
 
     def slot(self, entry: Entry, slot: str) -> Array:
         """The shape and dtype of a slot of `entry`."""
-        space, _, name = slot.partition("/")
+        space, name = parse_slot(slot)
         if slot == WORK:
             return Array((2,), "int32")
         return {"state": self.state, "input": entry.inputs, "value": entry.values}[space][name]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,12 +9,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
+from pinnion.runtime.format.slots import PARAMS
 from pinnion.train._problems.regions import Constants, JetRegion, Operator, Scales, System, derivative
 
 from .networks import MLP, ByOperator, FlaxNetwork, Network, Perceptron, Weights
 
-NETWORK, UNKNOWNS, PARAMETERS = "params/network/", "params/unknowns/", "parameters/"
+NETWORK, UNKNOWNS, PARAMETERS = PARAMS + "network/", PARAMS + "unknowns/", "parameters/"
 Variables = dict[str, jax.Array]
 
 
@@ -91,27 +92,20 @@ class Ansatz:
 
     def flatten(self, variables: Mapping[str, jax.Array], leading: Sequence[int] = ()) -> jax.Array:
         """One real vector, after any `leading` axes."""
-        pieces = []
-        for name in self.trained:
-            piece = variables[name].reshape(*leading, -1)
-            pieces += [piece.real, piece.imag] if jnp.iscomplexobj(piece) else [piece]
-        return jnp.concatenate(pieces, -1)
+        return jnp.concatenate([part.reshape(*leading, -1) for part in jax.tree.leaves(self._reals(variables))], -1)
 
     def unflatten(self, flat: jax.Array) -> Variables:
-        found, at = {}, 0
-        for name in self.trained:
-            like = self.state[name]
-            parts = []
-            for _ in range(1 + np.iscomplexobj(like)):
-                parts.append(flat[at : at + like.size].reshape(like.shape))
-                at += like.size
-            found[name] = jax.lax.complex(*parts) if len(parts) == 2 else parts[0]
-        return found
+        reals = ravel_pytree(self._reals(self.state))[1](flat)
+        return {name: jax.lax.complex(*parts) if len(parts) == 2 else parts[0] for name, parts in reals.items()}
 
     @property
     def size(self) -> int:
         """The length of the flat vector."""
-        return sum(math.prod(self.state[name].shape) * (1 + np.iscomplexobj(self.state[name])) for name in self.trained)
+        return sum(part.size for part in jax.tree.leaves(self._reals(self.state)))
+
+    def _reals(self, variables: Mapping[str, Any]) -> dict[str, list[Any]]:
+        trained = {name: variables[name] for name in self.trained}
+        return {name: [v.real, v.imag] if jnp.iscomplexobj(v) else [v] for name, v in trained.items()}
 
     def _warn_of_kinks(self) -> None:
         regions = [region for region in self.system.regions if isinstance(region, JetRegion)]

@@ -19,6 +19,7 @@ from pinnion.export.program.models import adapt
 from pinnion.export.program.user_code import blamed
 from pinnion.runtime import PinnionError
 from pinnion.runtime.format.manifest import Array
+from pinnion.runtime.format.slots import PARAMS
 from pinnion.train._problems.derivatives import Index, closure
 from pinnion.train._problems.regions import Operator, System, count, derivative
 
@@ -237,7 +238,7 @@ class FlaxNetwork(Network):
                 jax.jit(module.init)(jax.random.key(seed), example) if isinstance(module, linen.Module) else None
             )
             self._module = adapt(module, variables, inputs)
-            self.weights = {name.removeprefix("params/"): w for name, w in self._module.params.initial.items()}
+            self.weights = {name.removeprefix(PARAMS): w for name, w in self._module.params.initial.items()}
             found = jax.eval_shape(self._apply, self.weights, example)
         is_complex = found.dtype.kind == "c"
         if (
@@ -262,7 +263,5 @@ class FlaxNetwork(Network):
         return outputs.astype(x.dtype)
 
     def _apply(self, weights: Weights, z: jax.Array) -> jax.Array:
-        state = {
-            name: jnp.asarray(array) for name, array in self._module.state.items() if not name.startswith("params/")
-        }
-        return self._module.bind(state | {f"params/{name}": w for name, w in weights.items()}, False)[0](z)
+        state = {name: jnp.asarray(array) for name, array in self._module.state.items() if not name.startswith(PARAMS)}
+        return self._module.bind(state | {PARAMS + name: w for name, w in weights.items()}, False)[0](z)

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -68,6 +69,25 @@ class GaussNewton(Method):
         return Plan({step.damping: np.asarray(FIRST_DAMPING, objective.ansatz.dtype)}, stages, note=note)
 
 
+class _Search(NamedTuple):
+    """The values that pass between the stages of one step, once J'J is factorised."""
+
+    shift: jax.Array  # what the damping adds to the diagonal
+    factor: jax.Array  # Cholesky's, of the damped J'J
+    step: jax.Array  # the latest attempt
+    moved_slope: jax.Array  # J' r(weights + step)
+    attempt: jax.Array  # the losses at weights + step
+    steps: jax.Array  # every attempt so far, the latest last
+    found: jax.Array  # the total loss of each one before the latest
+
+    @staticmethod
+    def of(call: StageCall) -> _Search:
+        return _Search(*(call.values[name] for name in _Search._fields))
+
+    def changed_from(self, before: _Search) -> Arrays:
+        return {name: new for name, new, old in zip(self._fields, self, before, strict=True) if new is not old}
+
+
 @dataclass(frozen=True)
 class _Step:
     objective: Objective
@@ -98,12 +118,8 @@ class _Step:
     def _factor(self, call: StageCall) -> tuple[Arrays, Arrays]:
         normal, slope = call.values["normal"], call.values["slope"]
         shift, factor = self._factorise(call, normal)
-        start = {"step": jnp.zeros_like(slope), "pull": slope, "attempt": call.values[SUMS]}
-        records = {
-            "steps": jnp.zeros((self.attempts, len(slope)), slope.dtype),
-            "found": jnp.zeros(self.attempts, slope.dtype),
-        }
-        return {"shift": shift, "factor": factor} | start | records, {}
+        steps, found = jnp.zeros((self.attempts, len(slope)), slope.dtype), jnp.zeros(self.attempts, slope.dtype)
+        return _Search(shift, factor, jnp.zeros_like(slope), slope, call.values[SUMS], steps, found)._asdict(), {}
 
     def _factorise(self, call: StageCall, gram: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The damping, and the Cholesky factor of the damped matrix."""
@@ -112,31 +128,29 @@ class _Step:
         return shift, jax.lax.linalg.cholesky(gram + shift * identity, symmetrize_input=False)
 
     def _correct(self, call: StageCall) -> tuple[Arrays, Arrays]:
-        values = call.values
-        step = values["step"] - cho_solve((values["factor"], True), values["pull"] + values["shift"] * values["step"])
-        return {
-            "step": step,
-            "steps": _append(values["steps"], step),
-            "found": _append(values["found"], values["attempt"][0]),
-        }, {}
+        last = _Search.of(call)
+        step = last.step - cho_solve((last.factor, True), last.moved_slope + last.shift * last.step)
+        steps, found = _append(last.steps, step), _append(last.found, last.attempt[0])
+        return last._replace(step=step, steps=steps, found=found).changed_from(last), {}
 
     def _attempt(self, call: StageCall) -> tuple[Arrays, Arrays]:
         objective, ansatz, state = self.objective, self.objective.ansatz, call.state
-        variables = ansatz.variables(state)
-        moved = self._moved(call, call.values["step"])
+        variables, last = ansatz.variables(state), _Search.of(call)
+        moved = self._moved(call, last.step)
 
         def of_tile(group: Group, tile: Tile) -> tuple[jax.Array, Arrays]:
             found = group.residuals(state, moved, tile)
             _, pullback = jax.vjp(lambda variables: group.residuals(state, variables, tile), variables)
             return group.losses(state, tile, found), pullback(tile.weight * found)[0]
 
-        losses, pulled = objective.total(call, of_tile)
-        return {"attempt": losses, "pull": ansatz.flatten(jax.tree.map(jnp.conj, pulled))}, {}
+        losses, slopes = objective.total(call, of_tile)
+        moved_slope = ansatz.flatten(jax.tree.map(jnp.conj, slopes))
+        return last._replace(attempt=losses, moved_slope=moved_slope).changed_from(last), {}
 
     def _accept(self, call: StageCall) -> tuple[Arrays, Arrays]:
-        values = call.values
-        found = _append(values["found"], values["attempt"][0])
-        return self._choose(call, values[SUMS], values["slope"], values["shift"], values["steps"], found)
+        last = _Search.of(call)
+        found = _append(last.found, last.attempt[0])
+        return self._choose(call, call.values[SUMS], call.values["slope"], last.shift, last.steps, found)
 
     def over_residuals(self, call: StageCall) -> tuple[Arrays, Arrays]:
         """The same step through JJ', for fewer residuals than weights. It needs all of J, so one worker does it."""

@@ -13,11 +13,12 @@ import optax
 
 from pinnion.export.program.stages import LOSSES, Arrays, Stage, StageCall
 from pinnion.export.program.trees import NamedTree
+from pinnion.runtime.format.slots import OPTIMIZER
 
 from .objective import Objective
 
 SUMS = "sums"  # value: the loss, and then each term's
-RATE = "optimizer/rate"  # state: a factor on the updates of Optax optimisers
+RATE = OPTIMIZER + "rate"  # state: a factor on the updates of Optax optimisers
 
 
 @dataclass(frozen=True)

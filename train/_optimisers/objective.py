@@ -18,12 +18,13 @@ import numpy as np
 
 from pinnion.export.program.stages import StageCall
 from pinnion.runtime.format.manifest import STEP, Family
+from pinnion.runtime.format.slots import RANDOM, TRAINING
 from pinnion.train._geometry import points
 from pinnion.train._networks.ansatz import NETWORK, UNKNOWNS, Ansatz, Variables
 from pinnion.train._networks.networks import ByOperator, Perceptron
 from pinnion.train._problems.regions import Constants, FunctionRegion, JetRegion, Region
 
-POINTS, DATA, WEIGHTS, KEY = "training/points/", "training/data/", "training/weights/", "random/key"
+POINTS, DATA, WEIGHTS, KEY = TRAINING + "points/", TRAINING + "data/", TRAINING + "weights/", RANDOM + "key"
 State = Mapping[str, jax.Array]
 Sum = TypeVar("Sum")
 

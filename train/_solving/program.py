@@ -17,6 +17,7 @@ from pinnion.export.program.entries import row_entries
 from pinnion.export.program.stages import Arrays, Entry, Program, Stage, StageCall
 from pinnion.runtime import PinnionError
 from pinnion.runtime.format.manifest import Array
+from pinnion.runtime.format.slots import OPTIMIZER
 from pinnion.train._geometry.points import Adaptive, Random, Sampler, Sobol
 from pinnion.train._networks.ansatz import Ansatz
 from pinnion.train._networks.networks import MLP, differentiate
@@ -143,7 +144,7 @@ class Formulation:
         for number, phase in enumerate(self.phases, 1):
             several = len(self.phases) > 1
             objective = self._objective(phase.method, batch)
-            plan = phase.method._plan(objective, f"optimizer/{number}/" if several else "optimizer/")
+            plan = phase.method._plan(objective, f"{OPTIMIZER}{number}/" if several else OPTIMIZER)
             self.state |= plan.state
             self.notes += [plan.note] if plan.note else []
             before = self._resampling(phase.method, objective)

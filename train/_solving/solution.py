@@ -19,6 +19,7 @@ from pinnion import export, runtime
 from pinnion.export.for_device import build_for_device
 from pinnion.export.program.stages import Program
 from pinnion.runtime import Model, PinnionError
+from pinnion.runtime.format.slots import OPTIMIZER
 from pinnion.runtime.plot import draw
 from pinnion.runtime.support.processor import allowed_cores
 from pinnion.train._networks.ansatz import UNKNOWNS
@@ -169,7 +170,7 @@ class Solution:
         if self._evaluators.get(key) is not self.model:
             formulation = self._formulation
             state = {
-                k: v for k, v in self.model.state.items() if k in formulation.state and not k.startswith("optimizer/")
+                k: v for k, v in self.model.state.items() if k in formulation.state and not k.startswith(OPTIMIZER)
             }
             if key not in self._evaluators:
                 entries = formulation.entry(FIELDS, fn, self._builder.rows)

@@ -15,6 +15,7 @@ from pinnion.runtime import PinnionError
 from pinnion.runtime.format import checks
 from pinnion.runtime.format.flat_weights import Layout
 from pinnion.runtime.format.manifest import Manifest
+from pinnion.runtime.format.slots import input_slot, state_slot, value_slot
 
 from ._files import check_program
 from ._routine import Routine
@@ -46,7 +47,7 @@ def check(folder: Path, manifest: Manifest, routines: Mapping[str, Routine], lay
                     zip(case.function.outputs, zip(case.answers, case.tolerances, strict=True), strict=True)
                 )
                 for output in case.entry.outputs:
-                    answer, allowed = expected[f"value/{output}"]
+                    answer, allowed = expected[value_slot(output)]
                     result = np.frombuffer(results.read(answer.nbytes), answer.dtype).reshape(answer.shape)
                     if (error := checks.largest_error(result, answer)) > allowed:
                         raise PinnionError(
@@ -59,7 +60,7 @@ def check(folder: Path, manifest: Manifest, routines: Mapping[str, Routine], lay
 def _given(case: checks.Case, routine: Routine, layout: Layout) -> bytes:
     """A call's weights and inputs. What the function does not read is zero."""
     slots = dict(zip(case.function.inputs, case.inputs, strict=True))
-    weights = layout.flatten({name: slots.get(f"state/{name}", np.zeros(0)) for name in layout.offsets})
+    weights = layout.flatten({name: slots.get(state_slot(name), np.zeros(0)) for name in layout.offsets})
     arrays = [argument.array for argument in routine.arguments if not argument.written]
-    inputs = [slots.get(f"input/{array.name}", np.zeros(array.size, array.dtype)) for array in arrays]
+    inputs = [slots.get(input_slot(array.name), np.zeros(array.size, array.dtype)) for array in arrays]
     return b"".join(array.tobytes() for array in (weights, *inputs))

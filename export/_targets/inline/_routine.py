@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from pinnion.runtime.format import manifest
 from pinnion.runtime.format.flat_weights import Layout
+from pinnion.runtime.format.slots import input_slot, state_slot, value_slot
 
 from . import _stack
 from ._code import Array, Statement, Writer, assignments, nodes, operations
@@ -64,9 +65,9 @@ def translate(text: str, entry: manifest.Entry, function: manifest.Function, lay
     def argument(name: str, array: manifest.Array, written: bool) -> Argument:
         return Argument(Array(array.stored.dtype, math.prod(array.stored.shape), name), array.stored, written)
 
-    inputs = {f"input/{name}": argument(name, array, False) for name, array in entry.inputs.items()}
-    outputs = {f"value/{name}": argument(name, array, True) for name, array in entry.outputs.items()}
-    places = {f"state/{name}": (weights, offset) for name, offset in layout.offsets.items()}
+    inputs = {input_slot(name): argument(name, array, False) for name, array in entry.inputs.items()}
+    outputs = {value_slot(name): argument(name, array, True) for name, array in entry.outputs.items()}
+    places = {state_slot(name): (weights, offset) for name, offset in layout.offsets.items()}
     places |= {slot: (given.array, 0) for slot, given in inputs.items()}
     given: list[Tensor] = [
         Stored(value.shape, value.dtype, *places[slot])

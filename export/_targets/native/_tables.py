@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pinnion.runtime import PinnionError
-from pinnion.runtime.format.checkpoint import _TRAINING_ONLY, FORMAT
+from pinnion.runtime.format.checkpoint import FORMAT
 from pinnion.runtime.format.checks import Case
 from pinnion.runtime.format.manifest import (
     REPORT,
@@ -24,12 +24,13 @@ from pinnion.runtime.format.manifest import (
     Stage,
     to_stored,
 )
+from pinnion.runtime.format.slots import TRAINING_ONLY, parse_slot
 
 from ._blob import Blob
 from ._interface import Procedure
 from ._memory import aligned
 
-Slot = tuple[str, int, int]  # its place, its index there, and the caller's array if it has rows
+Location = tuple[str, int, int]  # its place, its index there, and the caller's array if it has rows
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,8 @@ class Placed:
 
 class Callee(NamedTuple):
     function: Function
-    inputs: list[Slot]
-    outputs: list[Slot]
+    inputs: list[Location]
+    outputs: list[Location]
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ class Checkpoint:
     order: list[int]  # of the arrays in the file
     bytes: int
     format: int = FORMAT
-    training_only: tuple[str, ...] = _TRAINING_ONLY
+    training_only: tuple[str, ...] = TRAINING_ONLY
 
 
 def lay_out(
@@ -135,7 +136,7 @@ def checks(cases: Iterable[Case], tables: Tables, blob: Blob) -> list[Check]:
     found = []
     for case in (case for case in cases if case.function.name in storage):
         answers = [
-            Answer(slot.partition("/")[2], _type(answer.dtype.name), answer.size, blob.add(answer.tobytes()), tolerance)
+            Answer(parse_slot(slot).name, _type(answer.dtype.name), answer.size, blob.add(answer.tobytes()), tolerance)
             for slot, answer, tolerance in zip(case.function.outputs, case.answers, case.tolerances, strict=True)
         ]
         inputs = [blob.add(array.tobytes()) for array in case.inputs]
@@ -167,8 +168,8 @@ def _entry(entry: Entry, call: Procedure, states: list[str], used: Collection[st
     keys = list(arrays)
     carriers = {(parameter.value, parameter.output): i for i, parameter in enumerate(call.parameters)}
 
-    def slot(text: str) -> Slot:
-        space, _, name = text.partition("/")
+    def slot(text: str) -> Location:
+        space, name = parse_slot(text)
         key = (name, space == "value")
         if text == WORK:
             return "IN_WORK", 0, 0

@@ -14,6 +14,7 @@ import numpy as np
 from pinnion.runtime.format import checkpoint
 from pinnion.runtime.format.checks import Case
 from pinnion.runtime.format.manifest import Entry, Function, Manifest
+from pinnion.runtime.format.slots import PARAMS, input_slot
 
 from ._builder import LibraryBuilder
 
@@ -30,7 +31,7 @@ def that_agree(
     shaken = {  # weights that start as zero would hide a difference
         name: (array + 0.01 * random.standard_normal(array.shape)).astype(array.dtype)
         for name, array in state.items()
-        if name.startswith("params/") and array.dtype.kind in "fc"
+        if name.startswith(PARAMS) and array.dtype.kind in "fc"
     }
     checkpoint.write(builder.folder / _STATE, manifest, {**state, **shaken})
 
@@ -39,7 +40,7 @@ def that_agree(
     known = dict(zip(largest.inputs, cases[-1].inputs, strict=True))  # inputs that suit the model
     inputs = {}
     for name, kind in entry.inputs.items():
-        array = np.resize(known.get(f"input/{name}", np.zeros(1, kind.stored.dtype)), kind.stored.full_shape(rows))
+        array = np.resize(known.get(input_slot(name), np.zeros(1, kind.stored.dtype)), kind.stored.full_shape(rows))
         if kind.rows and array.dtype.kind == "f":
             array *= random.uniform(0.9, 1, array.shape)
         inputs[name] = array

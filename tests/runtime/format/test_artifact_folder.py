@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import os
 import shutil
 import signal
@@ -169,8 +170,8 @@ def test_at_every_moment_of_an_export_one_whole_artifact_is_there(at_each_file_o
     """A copy of the folder is what kill -9 would leave at that moment. NFS cannot exchange two folders."""
     if not can_exchange:
         monkeypatch.setattr(_folder, "_exchange", lambda *_: False)
-    moments = []
-    with at_each_file_operation(lambda *_: moments.append(shutil.copytree("out", Path(f"moment{len(moments)}")))):
+    moments, numbers = [], itertools.count()  # the compiler's thread opens files too
+    with at_each_file_operation(lambda *_: moments.append(shutil.copytree("out", Path(f"moment{next(numbers)}")))):
         export.build(small_programs.difference(), NET, targets=HOST, overwrite=True)
     gaps = [moment for moment in moments if not (moment / "net").exists()]
     assert len(moments) > 20 and len(gaps) == (0 if can_exchange else 1)
