@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import site
+import os
 import sys
-import sysconfig
 import traceback
-from pathlib import Path
 
 _RUNTIME = "Install it with: pip install numpy safetensors 'iree-base-runtime==3.14.*'"
 _EXPORT = "This command needs the full install. Run this in pinnion's checkout: pip install ."
 _REMEDIES = {
     **dict.fromkeys(["numpy", "safetensors", "iree", "iree.runtime"], _RUNTIME),
-    **dict.fromkeys(["flax", "iree.compiler", "jax", "jaxlib", "jinja2", "optax", "scipy", "sympy"], _EXPORT),
+    **dict.fromkeys(["flax", "iree.compiler", "jax", "jaxlib", "jinja2", "mpmath", "optax", "scipy", "sympy"], _EXPORT),
+    "bs4": "Text tables need it. Install it with: pip install beautifulsoup4",
     "matplotlib": "Install it with: pip install matplotlib",
     "mpi4py": "Install it with: pip install mpi4py",
 }
@@ -21,7 +20,7 @@ _REMEDIES = {
 def describe(error: Exception, in_full: bool = False) -> str:
     """A mistake gets its message and the user's own lines. Only a fault in pinnion gets a traceback."""
     trace = "".join(traceback.format_exception(error))
-    own = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
+    own = _users_frames(error)
     context = trace if in_full else "".join(traceback.format_list(own[-3:]))
     if isinstance(error, ModuleNotFoundError):
         for package, remedy in _REMEDIES.items():
@@ -37,10 +36,9 @@ def describe(error: Exception, in_full: bool = False) -> str:
     return f"{trace}pinnion: error: this is a fault in pinnion. Please report it, with the lines above."
 
 
-def _is_users(filename: str) -> bool:
-    path = Path(filename).resolve()
-    source = Path(__file__).resolve().parents[1]
-    libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    libraries += [str(source / package) for package in ("cli", "export", "runtime", "train")]
-    installed = "site-packages" in path.parts or any(path.is_relative_to(Path(other).resolve()) for other in libraries)
-    return path.is_file() and not installed
+def _users_frames(error: Exception) -> list[traceback.FrameSummary]:
+    try:
+        from pinnion.runtime.support.user_files import is_users
+    except ImportError:  # the runtime's own import failed, so none of the user's code has run
+        return []
+    return [f for f in traceback.extract_tb(error.__traceback__) if os.path.isfile(f.filename) and is_users(f.filename)]

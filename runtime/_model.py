@@ -29,6 +29,7 @@ from .format.artifact import check_files, read_manifest
 from .format.history import unpack
 from .format.manifest import DTYPES, HISTORY, STATE, STEP, Array, Entry, Manifest
 from .support.errors import PinnionError
+from .support.pace import steps_within
 from .support.ranks import Ranks
 
 
@@ -186,8 +187,8 @@ class Model:
             started, before = time.perf_counter(), session.steps
             losses = session.train(entry, batch, ranks, min(most, pause - before))
             if not self._device.queues:
-                rate = (session.steps - before) / (time.perf_counter() - started)
-                most = max(1, min(int(rate * CALL_SECONDS), MOST_STEPS_A_CALL))
+                taken, elapsed = session.steps - before, time.perf_counter() - started
+                most = steps_within(CALL_SECONDS, taken, elapsed, MOST_STEPS_A_CALL)
             if session.steps == pause:
 
                 def stop(losses: dict[str, float] = losses) -> bool:

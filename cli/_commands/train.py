@@ -20,6 +20,7 @@ from pinnion.runtime import Model, PinnionError
 from pinnion.runtime.format.artifact import read_manifest
 from pinnion.runtime.format.manifest import STATE
 from pinnion.runtime.support.locks import sole_writer
+from pinnion.runtime.support.pace import steps_within
 from pinnion.runtime.support.progress import Progress, TrainingProgress
 
 _DEFAULT_STEPS = Steps(1000, more=True)
@@ -119,8 +120,7 @@ def _train(
             if now - saved >= options.save_every:
                 job.on_first(lambda: saver.save(net))
                 saved = now
-            fitting = int(count * _BETWEEN_LOOKS / max(now - before, 1e-9))
-            count, before = max(1, min(fitting, 4 * count, last - net.steps)), now
+            count, before = steps_within(_BETWEEN_LOOKS, count, now - before, min(4 * count, last - net.steps)), now
             losses = advance(count)
             show(net.steps, losses)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from .expressions import BYTES
@@ -70,15 +71,22 @@ def _fit(spans: Spans, order: list[Storage], limit: float) -> tuple[dict[Storage
     offsets: dict[Storage, int] = {}
     ends: dict[Storage, int] = {}
     for storage in order:
-        (first, last), size, offset = spans[storage], storage.size * BYTES[storage.type], 0
+        (first, last), size = spans[storage], storage.size * BYTES[storage.type]
         alive = [(offsets[s], ends[s]) for s in offsets if spans[s][0] <= last and first <= spans[s][1]]
-        for start, end in sorted(alive):
-            if offset + size <= start:
-                break
-            offset = max(offset, end)
+        offset = first_fit(size, alive)
         if offset + size <= limit:
             offsets[storage], ends[storage] = offset, offset + size + -size % ALIGNMENT
     return offsets, max(ends.values(), default=0)
+
+
+def first_fit(size: int, taken: Iterable[tuple[int, int]]) -> int:
+    """The lowest offset at which `size` bytes overlap none of the ranges (start, end) that are `taken`."""
+    offset = 0
+    for start, end in sorted(taken):
+        if offset + size <= start:
+            break
+        offset = max(offset, end)
+    return offset
 
 
 def lifetimes(block: Block) -> Spans:

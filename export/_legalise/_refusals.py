@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from pinnion.runtime import PinnionError
+from pinnion.runtime.support.user_files import is_ours, is_users
 
 _OUTSIDE = "Compute it outside the exported function, and pass the result in as an input or a constant"
 _CALLBACK = "An artifact runs with no Python. Write the function in jax.numpy, or call it outside the exported function"
@@ -40,8 +41,6 @@ REFUSED = {
 }
 
 _JAX = tuple(f"{Path(sysconfig.get_path('purelib'), name)}/" for name in ["jax", "jaxlib"])
-_PINNION = tuple(f"{Path(__file__).parents[2] / name}/" for name in ["export", "train", "cli"])
-_LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), "<frozen")
 
 
 class Refusal(Exception):
@@ -51,7 +50,7 @@ class Refusal(Exception):
         self.what, self.remedy, self.lines = what, remedy, list(lines)
 
     def error(self) -> PinnionError:
-        callers = [line for line in self.lines if not line[0].startswith(_JAX + _PINNION)]
-        users = [line for line in callers if not line[0].startswith(_LIBRARIES) and "/site-packages/" not in line[0]]
+        callers = [line for line in self.lines if not line[0].startswith(_JAX) and not is_ours(line[0])]
+        users = [line for line in callers if is_users(line[0])]
         where = "{}:{}: ".format(*(users or callers)[0]) if callers else ""
         return PinnionError(f"{where}{self.what} cannot be compiled by IREE. {self.remedy}.")

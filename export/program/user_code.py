@@ -4,29 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import linecache
-import os
-import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 
 from pinnion.runtime import PinnionError
 from pinnion.runtime.format.manifest import Array
-
-_PACKAGE = Path(__file__).parents[2]
-_NOT_THE_USERS = tuple(
-    f"{folder}{os.sep}"
-    for folder in (
-        *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-        *(_PACKAGE / name for name in ("cli", "export", "runtime", "train")),
-    )
-)
+from pinnion.runtime.support.user_files import is_users
 
 
 def users_line(frames: Iterable[tuple[str, int | None]]) -> str:
     """ " at FILE:LINE (`source`)" for the first (file, line) that is not in a library, or nothing."""
     for file, line in frames:
-        if line and not file.startswith((*_NOT_THE_USERS, "<frozen")) and "site-packages" not in file:
+        if line and is_users(file):
             source = linecache.getline(file, line).strip()
             return f" at {file}:{line}" + (f" (`{source}`)" if source else "")
     return ""

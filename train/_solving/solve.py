@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from pinnion.runtime import Model, PinnionError
+from pinnion.runtime.support.pace import steps_within
 from pinnion.runtime.support.progress import Progress, TrainingProgress
 from pinnion.train._optimisers.objective import POINTS
 from pinnion.train._problems.regions import System, count
@@ -117,7 +118,7 @@ def _train(
         taken = min(most, *pauses)
         losses = model.fit(taken, every=2**30)
         now = time.perf_counter()
-        most = max(1, int(_CALL_SECONDS * taken / (now - started)))
+        most = steps_within(_CALL_SECONDS, taken, now - started)
         progress(model.steps, losses)
         if steps is None:
             reason = watch(model.steps, losses["loss"]) or ("seconds" if now >= deadline else None)

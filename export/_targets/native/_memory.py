@@ -10,6 +10,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from pinnion.export._kernels.memory import first_fit
+
 from ._hal import BasicBlock, Op, Value, unsupported
 
 ALIGNMENT = 64  # kernels fault on less
@@ -53,12 +55,9 @@ def plan(blocks: list[BasicBlock], *, reuse: bool = True) -> dict[Value, Place]:
 
     places: dict[Value, Place] = {}
     for buffer in sorted(sizes, key=lambda v: -sizes[v]):
-        place = Place(0, sizes[buffer], earlier[buffer])
-        taken = [other for rival, other in places.items() if rival in rivals[buffer] or not reuse]
-        for other in sorted(taken, key=lambda other: other.offset):
-            if other.offset < place.end and place.offset < other.end:
-                place = Place(other.end, place.size, place.earlier)
-        places[buffer] = place
+        taken = [(other.offset, other.end) for rival, other in places.items() if rival in rivals[buffer] or not reuse]
+        offset = first_fit(sizes[buffer] * (len(earlier[buffer]) + 1), taken)
+        places[buffer] = Place(offset, sizes[buffer], earlier[buffer])
     return places
 
 
