@@ -26,7 +26,7 @@ sys.path.insert(0, str(ROOT / "examples"))
 
 MOST_BYTES = 50_000_000
 SCRIPTS = ("gpu_checks.py", "gpu_kernels.py", "gpu_peers.py", "gpu_times.py")
-WHEELS = ("iree-base-runtime", "safetensors")
+WHEELS = ("iree-base-runtime", "safetensors", "beautifulsoup4", "soupsieve", "typing-extensions")
 
 
 def poisson(small):

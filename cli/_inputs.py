@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from pinnion.runtime import PinnionError
-from pinnion.runtime.data.columns import Table, listed, matches, plain
+from pinnion.runtime.data.columns import Table, listed, matches
 from pinnion.runtime.data.tables import open_table
 from pinnion.runtime.format.manifest import Array, Manifest
 
@@ -41,6 +41,7 @@ def column_names(name: str, shape: Sequence[int], first: int = 0) -> list[str]:
 def _select(table: Table, labels: Mapping[str, Sequence[str]], columns: Sequence[str] | None) -> dict[str, np.ndarray]:
     if columns is None and table.array is not None and len(labels) == 1:
         return dict.fromkeys(labels, table.array())
+    needed = [label for names in labels.values() for label in names]
     if columns is not None:
         indices = _chosen(table, columns)
     elif table.names is None:
@@ -49,10 +50,11 @@ def _select(table: Table, labels: Mapping[str, Sequence[str]], columns: Sequence
         found = {name: _named(table, name, names) for name, names in labels.items()}
         if all(found.values()):
             return {name: _stack(table, found[name]) for name in labels}
-        indices = _guess(table, labels)
+        indices = table.series()
+        if len(labels) > 1 or len(indices) != len(needed):
+            raise _mismatch(table, needed, len(labels))
     if len(indices) == len(labels) and any(table.read(index).ndim != 1 for index in indices):
         return {name: table.read(index) for name, index in zip(labels, indices, strict=True)}
-    needed = [label for names in labels.values() for label in names]
     if len(indices) != len(needed):
         source = "--columns gives" if columns else f"{table.path} has"
         raise PinnionError(
@@ -91,21 +93,13 @@ def _named(table: Table, name: str, labels: Sequence[str]) -> list[int]:
     return table.find(present[0]) if len(present) == 1 else []
 
 
-def _guess(table: Table, labels: Mapping[str, Sequence[str]]) -> list[int]:
-    """The columns for inputs that the file does not name, where only one order makes sense."""
-    names = {index: name for index in table.numeric if (name := (table.names or ())[index])}
-    needed = [label for group in labels.values() for label in group]
-    if len(names) == len(needed) == 1:
-        return list(names)
-    numbered = [re.fullmatch(r"(\D*)(\d+)", plain(name).casefold()) for name in names.values()]
-    series = {int(match[2]): index for index, match in zip(names, numbered, strict=True) if match}
-    if len(labels) == 1 and len(series) == len(names) == len(needed) and len({m[1] for m in numbered if m}) == 1:
-        return [series[number] for number in sorted(series)]
-    example = ",".join(list(names.values())[: len(needed)]) if len(needed) <= 6 else f"1-{len(needed)}"
+def _mismatch(table: Table, needed: Sequence[str], inputs: int) -> PinnionError:
+    names = list(table.numeric_names.values())
+    example = ",".join(names[: len(needed)]) if len(needed) <= 6 else f"1-{len(needed)}"
     remedy = f"say which to take, in the model's order, as in --columns {shlex.quote(example)}"
-    raise PinnionError(
-        f"{table.place} has {listed(list(names.values()))}, but the model takes {listed(needed)}. "
-        f"Rename them, or {remedy if len(names) >= min(len(needed), len(labels) + 1) else 'add what is missing'}."
+    return PinnionError(
+        f"{table.place} has {listed(names)}, but the model takes {listed(needed)}. "
+        f"Rename them, or {remedy if len(names) >= min(len(needed), inputs + 1) else 'add what is missing'}."
     )
 
 

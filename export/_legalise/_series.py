@@ -6,20 +6,12 @@ from collections.abc import Callable
 from fractions import Fraction
 from functools import cache
 
+import mpmath
+
 _BITS = 1400  # reducing the largest float64 by 2π takes about 1,250 bits of π
 
-
-def _inverse_tangent(n: int, sign: int) -> Fraction:
-    """atan(1/n) for `sign` -1, atanh(1/n) for +1."""
-    total, power, k = 0, (1 << _BITS) // n, 0
-    while power:
-        total += sign**k * (power // (2 * k + 1))
-        power, k = power // (n * n), k + 1
-    return Fraction(total, 1 << _BITS)
-
-
-PI = 16 * _inverse_tangent(5, -1) - 4 * _inverse_tangent(239, -1)
-LN2 = 2 * _inverse_tangent(3, 1)
+with mpmath.workprec(_BITS):
+    PI, LN2 = (Fraction(int(mpmath.ldexp(constant, _BITS)), 1 << _BITS) for constant in (mpmath.pi, mpmath.ln2))
 
 
 def economised(term: Callable[[int], Fraction], low: float, high: float, degree: int) -> list[float]:

@@ -48,7 +48,8 @@ def _constants(jaxpr: ClosedJaxpr) -> Iterator[np.ndarray]:
     for inner, _ in nested(jaxpr):
         literals = [atom for equation in inner.eqns for atom in equation.invars if isinstance(atom, Literal)]
         yield from (np.asarray(atom.val, atom.aval.dtype) for atom in literals if atom.aval.dtype in _SINGLE)  # type: ignore[attr-defined]
-        yield from (np.asarray(value) for value in getattr(inner, "consts", ()) if value.dtype in _SINGLE)
+        closed = [inner, *(value for equation in inner.eqns for value in equation.params.values())]
+        yield from (np.asarray(c) for each in closed for c in getattr(each, "consts", ()) if c.dtype in _SINGLE)
 
 
 def _is_rounded(constant: np.ndarray) -> bool:

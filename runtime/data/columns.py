@@ -49,6 +49,19 @@ class Table:
                 raise PinnionError(f"{self.place}: columns {numbers} could each be '{name}'. Rename all but one.")
         return [found[name][0] for name in wanted]
 
+    @property
+    def numeric_names(self) -> dict[int, str]:
+        return {index: self.names[index] for index in self.numeric if self.names and self.names[index]}
+
+    def series(self) -> list[int]:
+        """The named numeric columns, if only one order makes sense: there is one, or they are a1, a2, ... Else none."""
+        names = self.numeric_names
+        if len(names) == 1:
+            return list(names)
+        parts = {i: m for i, name in names.items() if (m := re.fullmatch(r"(\D*)(\d+)", plain(name).casefold()))}
+        stems, numbers = {m[1] for m in parts.values()}, {int(m[2]): index for index, m in parts.items()}
+        return [numbers[number] for number in sorted(numbers)] if len(stems) == 1 and len(numbers) == len(names) else []
+
 
 def matches(names: Sequence[str], wanted: Sequence[str]) -> dict[str, list[int]]:
     """The columns that each wanted name could mean. The closest spelling wins, since T is not always t."""

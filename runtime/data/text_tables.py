@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import re
 from collections import Counter
@@ -10,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from bs4 import UnicodeDammit
 
 from pinnion.runtime.support.errors import PinnionError
 
@@ -35,7 +35,7 @@ class _Line(NamedTuple):
 
 
 def parse(path: str, data: bytes, expected: Sequence[str]) -> Table:
-    lines = _lines(_decode(path, data))
+    lines = _lines(_decode(path, data)) if data else []
     content = [line for line in lines if not line.comment]
     separator = _separator(content)
     record = _first_record(path, content, separator)
@@ -67,15 +67,8 @@ def parse(path: str, data: bytes, expected: Sequence[str]) -> Table:
 
 
 def _decode(path: str, data: bytes) -> str:
-    encoding = "utf-8"
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", "replace")  # digits are the same in every legacy code page
+    # A byte-order mark goes before these. Digits are the same in every legacy code page, and Latin-1 takes any byte.
+    text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252", "latin-1"]).unicode_markup or ""
     if "\0" in text:
         raise PinnionError(f"{path} is neither text nor a NumPy file. Save it as UTF-8 text, .npy or .npz.")
     return text.replace("\ufeff", "")

@@ -135,6 +135,7 @@ def test_commands_that_run_an_artifact_need_only_the_runtime(supervised):
         (HEAVY, "rebuild net", "pip install ."),
         (HEAVY, "plot net", "pip install matplotlib"),
         (HEAVY, "train net --mpi", "pip install mpi4py"),
+        ("bs4", "predict net model.py", "pip install beautifulsoup4"),
         ("safetensors", "devices", "pip install numpy safetensors"),
     ],
 )
