@@ -42,6 +42,14 @@ def test_the_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], anchor
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_the_paths_are_in_the_source(page):
+    paths = re.findall(
+        r"(?<=[` ])(?:benchmarks|cli|examples|export|runtime|tests|train)/[\w./]*[\w/]", page.read_text()
+    )
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
 def test_the_api_reference_is_that_of_the_docstrings():
     page = runpy.run_path(str(ROOT / "docs/make_api.py"))["page"]()
     assert (ROOT / "docs/api.md").read_text(encoding="utf-8") == page, "run `make docs`"
