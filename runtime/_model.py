@@ -183,7 +183,7 @@ class Model:
         session, last, losses = self._session, self.steps + steps, {}
         most = MOST_STEPS_A_CALL if self._device.queues else 1  # steps that are queued one by one keep their own time
         while session.steps < last:
-            pause = min(last, (session.steps // every + 1) * every)
+            pause = min(last, (session.steps // every + 1) * every) if callback is not None or ranks else last
             started, before = time.perf_counter(), session.steps
             losses = session.train(entry, batch, ranks, min(most, pause - before))
             if not self._device.queues:

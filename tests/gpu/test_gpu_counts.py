@@ -51,7 +51,7 @@ def test_an_adam_step_inside_fit(load, stand_in, example, name, network):
     net, reference, steps = load(program), InJax(program), 3
     assert net.step() == pytest.approx(reference.step(), rel=1e-4)
     with stand_in.counted() as counts:
-        found = net.fit(steps)
+        found = net.fit(steps, every=1)  # with no callback, nothing is due
     assert found == pytest.approx([reference.step() for _ in range(steps)][-1], rel=1e-4)
     assert counts.queued <= 40 * steps and counts.serial <= 40_000 * steps, counts
     assert counts.waits == 1, counts  # for the losses that `fit` returns
