@@ -13,17 +13,7 @@ import numpy as np
 from pinnion.runtime import PinnionError
 from pinnion.runtime.format.checkpoint import FORMAT
 from pinnion.runtime.format.checks import Case
-from pinnion.runtime.format.manifest import (
-    REPORT,
-    STEP,
-    WORK,
-    Array,
-    Entry,
-    Function,
-    Manifest,
-    Stage,
-    to_stored,
-)
+from pinnion.runtime.format.manifest import REPORT, STEP, WORK, Array, Entry, Function, Manifest, Stage, to_stored
 from pinnion.runtime.format.slots import TRAINING_ONLY, parse_slot
 
 from ._blob import Blob
