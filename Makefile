@@ -27,7 +27,7 @@ demo: install
 
 ## Write build/gpu-bundle, which checks and times pinnion on a GPU machine: make gpu-bundle ARGS="--target hip:gfx942".
 gpu-bundle: install
-	"$(BIN)/python" benchmarks/gpu_bundle.py $(ARGS)
+	"$(BIN)/python" benchmarks/gpu/gpu_bundle.py $(ARGS)
 
 ## Write docs/api.md from the docstrings.
 docs: install

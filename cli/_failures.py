@@ -11,7 +11,6 @@ _EXPORT = "This command needs the full install. Run this in pinnion's checkout: 
 _REMEDIES = {
     **dict.fromkeys(["numpy", "safetensors", "iree", "iree.runtime"], _RUNTIME),
     **dict.fromkeys(["flax", "iree.compiler", "jax", "jaxlib", "jinja2", "mpmath", "optax", "scipy", "sympy"], _EXPORT),
-    "bs4": "Text tables need it. Install it with: pip install beautifulsoup4",
     "matplotlib": "Install it with: pip install matplotlib",
     "mpi4py": "Install it with: pip install mpi4py",
 }

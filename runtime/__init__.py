@@ -1,4 +1,4 @@
-"""Load artifacts, and evaluate and train them. Needs only NumPy, iree-base-runtime and safetensors."""
+"""Load artifacts, and evaluate and train them, with no JAX and no compiler."""
 
 from ._devices.choosing import devices
 from ._devices.device_array import DeviceArray

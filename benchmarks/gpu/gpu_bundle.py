@@ -1,7 +1,7 @@
-"""Writes a folder that checks and times pinnion on a GPU machine with no network. `gpu.py` is what runs there.
+"""Writes a folder that checks and times pinnion on a GPU machine with no network. `run.py` is what runs there.
 
-python benchmarks/gpu_bundle.py                    # everything, into build/gpu-bundle
-python benchmarks/gpu_bundle.py mlp --no-iree      # one artifact again, in the folder that is there
+python benchmarks/gpu/gpu_bundle.py                    # everything, into build/gpu-bundle
+python benchmarks/gpu/gpu_bundle.py mlp --no-iree      # one artifact again, in the folder that is there
 """
 
 import argparse
@@ -21,11 +21,11 @@ from pinnion import export, train
 from pinnion.export._trace.bookkeeping import with_bookkeeping
 from pinnion.export._trace.tracing import trace
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT / "examples"))
 
 MOST_BYTES = 50_000_000
-SCRIPTS = ("gpu_checks.py", "gpu_kernels.py", "gpu_peers.py", "gpu_times.py")
+SCRIPTS = ("run.py", "gpu_checks.py", "gpu_kernels.py", "gpu_peers.py", "gpu_times.py")
 WHEELS = ("iree-base-runtime", "safetensors", "beautifulsoup4", "soupsieve", "typing-extensions")
 
 
@@ -101,9 +101,8 @@ def write_source(folder):
         shutil.rmtree(folder / "pinnion" / package, ignore_errors=True)
         shutil.copytree(ROOT / package, folder / "pinnion" / package, ignore=shutil.ignore_patterns("__pycache__"))
     (folder / "pinnion" / "__init__.py").touch()  # so that it wins over a pinnion that is installed
-    shutil.copy(ROOT / "benchmarks" / "gpu.py", folder / "run.py")
     for script in SCRIPTS:
-        shutil.copy(ROOT / "benchmarks" / script, folder)
+        shutil.copy(Path(__file__).with_name(script), folder)
 
 
 def download_wheels(folder):

@@ -1,4 +1,4 @@
-"""The parts of `gpu.py` that check results: the check vectors, the runtime's contract, and a PINN's training."""
+"""The parts of `run.py` that check results: the check vectors, the runtime's contract, and a PINN's training."""
 
 import tempfile
 import time

@@ -1,7 +1,7 @@
 """What three calls ask of a GPU, counted on the stand-in driver. It needs no GPU, and says nothing about time.
 
-python benchmarks/gpu_counts.py            # the counts, and each large kernel's blocks, registers, spills and bytes
-python benchmarks/gpu_counts.py --train    # also trains Poisson there from the command line, to an error of 1e-5
+python benchmarks/gpu/gpu_counts.py            # the counts, and each large kernel's blocks, registers, spills and bytes
+python benchmarks/gpu/gpu_counts.py --train    # also trains Poisson there from the command line, to an error of 1e-5
 """
 
 import argparse

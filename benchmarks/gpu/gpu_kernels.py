@@ -1,4 +1,4 @@
-"""The part of `gpu.py` that lists the large kernels: their blocks and shared bytes, and what `ptxas -v` says."""
+"""The part of `run.py` that lists the large kernels: their blocks and shared bytes, and what `ptxas -v` says."""
 
 import os
 import re

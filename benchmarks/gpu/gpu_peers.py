@@ -1,4 +1,4 @@
-"""JAX's and PyTorch's columns of `gpu.py`'s table: the same weights, points and steps, as a user would write them.
+"""JAX's and PyTorch's columns of `run.py`'s table: the same weights, points and steps, as a user would write them.
 
 float32 products are in full precision, as pinnion's are: "highest" in JAX, and no TF32 in PyTorch. No peer reads a loss
 back between steps, checks it for NaN, or adapts the terms' weights.

@@ -1,4 +1,4 @@
-"""pinnion's columns of `gpu.py`'s table, and what its peers share with them."""
+"""pinnion's columns of `run.py`'s table, and what its peers share with them."""
 
 import time
 

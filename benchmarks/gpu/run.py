@@ -1,4 +1,4 @@
-"""Checks and times pinnion on this machine's GPU. It is `run.py` in the folder that `make gpu-bundle` writes.
+"""Checks and times pinnion on this machine's GPU. Run it in the folder that `make gpu-bundle` writes.
 
     python3 run.py                           # everything
     python3 run.py adam predict --no-peers   # some parts

@@ -14,7 +14,7 @@ from pinnion import runtime
 from pinnion.cli._inputs import read_inputs
 from pinnion.cli._parser import Steps
 from pinnion.cli._training.batches import Batches
-from pinnion.cli._training.job import Job
+from pinnion.cli._training.job import Processes
 from pinnion.cli._training.saving import Saver
 from pinnion.runtime import Model, PinnionError
 from pinnion.runtime.format.artifact import read_manifest
@@ -31,7 +31,7 @@ Advance = Callable[[int], dict[str, float]]
 
 
 def run(options: argparse.Namespace) -> int:
-    job = Job(options.mpi)
+    job = Processes(options.mpi)
     with job.ending_together(options.traceback), _caught_signals() as signals, contextlib.ExitStack() as held:
         path = options.checkpoint or options.artifact / STATE
         with Progress(f"loading {options.artifact}", quiet=job.rank > 0):
@@ -66,7 +66,7 @@ def _check_trains(options: argparse.Namespace) -> None:
         )
 
 
-def _open(options: argparse.Namespace, job: Job) -> tuple[Model, Advance]:
+def _open(options: argparse.Namespace, job: Processes) -> tuple[Model, Advance]:
     """The model, and a function that takes some steps with it."""
     threads = options.threads or job.cores()
     net: Model
@@ -100,7 +100,13 @@ def _last_step(options: argparse.Namespace, first: int) -> int:
 
 
 def _train(
-    net: Model, advance: Advance, last: int, options: argparse.Namespace, job: Job, saver: Saver, signals: list[int]
+    net: Model,
+    advance: Advance,
+    last: int,
+    options: argparse.Namespace,
+    job: Processes,
+    saver: Saver,
+    signals: list[int],
 ) -> tuple[dict[str, float], int]:
     """The last losses, and the signal that stopped the run, or 0. Ranks go by rank 0's clock and by anyone's signal."""
     steps = None if last == _LAST_STEP else last - net.steps

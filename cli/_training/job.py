@@ -20,7 +20,7 @@ T = TypeVar("T")
 _PATIENCE = 5.0  # seconds that a failed rank waits for the others to fail too
 
 
-class Job:
+class Processes:
     def __init__(self, mpi: bool) -> None:
         self.comm: Any = None
         self.rank, self.size = 0, 1

@@ -14,7 +14,7 @@ import safetensors.numpy
 
 from pinnion.export import _legalise
 from pinnion.export._compile import compiler, stablehlo
-from pinnion.export._targets.base import Job, ModuleTarget, Target
+from pinnion.export._targets.base import ModuleTarget, Request, Target
 from pinnion.export._targets.gpu import chose_iree
 from pinnion.export._targets.registry import expand
 from pinnion.export._trace.bookkeeping import with_bookkeeping
@@ -29,7 +29,7 @@ from pinnion.runtime.format.manifest import CHECKS, FAMILIES, FORMAT, STATE, Fam
 from pinnion.runtime.support.processor import allowed_cores
 from pinnion.runtime.support.progress import Progress
 
-from . import diagnosis, search
+from . import autotune, diagnosis
 from .folder import digest, require_replaceable, staged
 
 _TOOLS = ("pinnion", "jax", "flax", "optax", "iree-base-compiler")
@@ -85,7 +85,7 @@ def rebuild(path: str | os.PathLike[str], targets: Iterable[str] | None = None, 
         (new / "stablehlo").mkdir()
         for name in (*kept, STATE):
             shutil.copyfile(folder / name, new / name)
-        _compile(Job(new, bare, own_kernels), wanted, progress, {}, lambda: bare)
+        _compile(Request(new, bare, own_kernels), wanted, progress, {}, lambda: bare)
     return Path(path)
 
 
@@ -106,7 +106,7 @@ def _build(
     folder, name = path.resolve(), Path(os.path.abspath(path)).name
     require_replaceable(folder, overwrite)
     if tune:
-        program = search.tuned(program, build_for_this_cpu)
+        program = autotune.tuned(program, build_for_this_cpu)
     with Progress(f"exporting {name}") as progress:
         progress.update("tracing")
         program = with_bookkeeping(program)
@@ -126,12 +126,16 @@ def _build(
                     traced.manifest, checks=checks, versions=versions, exported_state=digest(new / STATE)
                 )
 
-            _compile(Job(new, traced.manifest, own_kernels), targets, progress, sources, with_checks)
+            _compile(Request(new, traced.manifest, own_kernels), targets, progress, sources, with_checks)
     return path
 
 
 def _compile(
-    job: Job, targets: list[Target], progress: Progress, sources: Mapping[str, str], with_checks: Callable[[], Manifest]
+    job: Request,
+    targets: list[Target],
+    progress: Progress,
+    sources: Mapping[str, str],
+    with_checks: Callable[[], Manifest],
 ) -> None:
     """Add the targets and the manifest to a folder that has the StableHLO and the state.
 

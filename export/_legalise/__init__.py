@@ -13,9 +13,12 @@ from jax.extend.core import ClosedJaxpr
 from jax.interpreters.mlir import LoweringParameters
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from ._elementwise import replaced_by
 from ._interpreter import evaluate, is_wide
 from ._module import finish
 from ._refusals import Refusal
+
+__all__ = ["lower", "replaced_by"]
 
 
 def lower(jaxpr: ClosedJaxpr) -> str:

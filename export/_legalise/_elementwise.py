@@ -46,6 +46,12 @@ def replace(module: ir.Module, operations: list[ir.Operation]) -> None:
         operation.erase()
 
 
+def replaced_by(symbol: str) -> str | None:
+    """The StableHLO operation that a module's function of this name stands for, if it is an elementary function."""
+    match = re.fullmatch(r"pinnion\.(\w+)\.f\d+", symbol)
+    return match[1] if match else None
+
+
 def _fenced(value: ir.Value) -> ir.Value:
     return stablehlo.OptimizationBarrierOp([value]).results[0]
 

@@ -13,7 +13,7 @@ from pinnion.runtime.format.launches import Kernels
 from pinnion.runtime.format.manifest import BuiltTarget, Family, Manifest
 
 
-class Job(NamedTuple):
+class Request(NamedTuple):
     """An artifact in the making: `folder` has its StableHLO and its state."""
 
     folder: Path
@@ -60,15 +60,15 @@ class Target(abc.ABC):
         """The sets of IREE's flags to try, best first. A manifest's `metadata` says how it was tuned."""
         return [[]]
 
-    def compile(self, job: Job) -> Compiled:
+    def compile(self, request: Request) -> Compiled:
         """The work that needs no check vectors. It runs on a thread, beside other targets', while JAX makes them."""
         return Compiled(BuiltTarget(self.name, ()))
 
-    def check(self, job: Job, compiled: Compiled) -> None:  # noqa: B027
+    def check(self, request: Request, compiled: Compiled) -> None:  # noqa: B027
         """Raise if what was compiled can run here, and fails the check vectors."""
 
     @abc.abstractmethod
-    def write(self, job: Job, compiled: Compiled) -> BuiltTarget:
+    def write(self, request: Request, compiled: Compiled) -> BuiltTarget:
         """Add the target's files to the artifact, and give its line of the manifest."""
 
 
@@ -80,17 +80,17 @@ class ModuleTarget(Target):
     def file(self, ending: str) -> str:
         return f"{self.folder}/{self.name.replace(':', '-')}.{ending}"
 
-    def source(self, job: Job) -> str:
+    def source(self, request: Request) -> str:
         """The StableHLO of all its functions."""
-        return stablehlo.link(job.folder, job.manifest, self.family)
+        return stablehlo.link(request.folder, request.manifest, self.family)
 
-    def compile(self, job: Job) -> Compiled:
-        text = self.source(job)
-        flags, code = compiler.first_to_compile(self.flags(job.manifest.metadata), lambda f: compiler.run(text, f))
+    def compile(self, request: Request) -> Compiled:
+        text = self.source(request)
+        flags, code = compiler.first_to_compile(self.flags(request.manifest.metadata), lambda f: compiler.run(text, f))
         return Compiled(BuiltTarget(self.name, (self.file("vmfb"),), flags=tuple(flags)), [code])
 
-    def write(self, job: Job, compiled: Compiled) -> BuiltTarget:
-        (job.folder / self.folder).mkdir(exist_ok=True)
+    def write(self, request: Request, compiled: Compiled) -> BuiltTarget:
+        (request.folder / self.folder).mkdir(exist_ok=True)
         for file, data in zip(compiled.built.files, compiled.contents, strict=True):
-            (job.folder / file).write_bytes(data)
+            (request.folder / file).write_bytes(data)
         return compiled.built

@@ -9,7 +9,7 @@ from typing import Any, Self
 from pinnion.export._compile import cpus, tuning
 from pinnion.runtime import trial
 
-from .base import Compiled, Job, ModuleTarget
+from .base import Compiled, ModuleTarget, Request
 
 
 class Cpu(ModuleTarget):
@@ -28,11 +28,11 @@ class Cpu(ModuleTarget):
         choices = tuning.cpu_flags(tuning.Settings.of(metadata or {}))
         return [[*cpus.named(self.architecture).flags, *tuned] for tuned in choices]
 
-    def compile(self, job: Job) -> Compiled:
-        compiled, cpu = super().compile(job), cpus.named(self.architecture)
+    def compile(self, request: Request) -> Compiled:
+        compiled, cpu = super().compile(request), cpus.named(self.architecture)
         return compiled._replace(built=dataclasses.replace(compiled.built, machine=cpu.machine, features=cpu.features))
 
-    def check(self, job: Job, compiled: Compiled) -> None:
+    def check(self, request: Request, compiled: Compiled) -> None:
         if self.runs_here:
             module = trial.Module(trial.open_device("cpu"), compiled.built, compiled.contents[0])
-            trial.verify(job.folder, job.manifest, module)
+            trial.verify(request.folder, request.manifest, module)

@@ -16,7 +16,7 @@ from pinnion.runtime import PinnionError
 from pinnion.runtime.format.launches import Kernels
 from pinnion.runtime.format.manifest import BuiltTarget, Function, Manifest
 
-from .base import Compiled, Job, ModuleTarget
+from .base import Compiled, ModuleTarget, Request
 
 OWN_KERNELS = "--pinnion-kernels"  # among a target's flags, it records that they were asked for
 
@@ -44,18 +44,18 @@ class GpuTarget(ModuleTarget):
         """Whether IREE's maxima and minima are NaN if an operand is."""
         return False
 
-    def compile(self, job: Job) -> Compiled:
-        return build(self, *job)
+    def compile(self, request: Request) -> Compiled:
+        return build(self, *request)
 
-    def write(self, job: Job, compiled: Compiled) -> BuiltTarget:
-        if job.own_kernels and compiled.kernels.left_to_iree:
+    def write(self, request: Request, compiled: Compiled) -> BuiltTarget:
+        if request.own_kernels and compiled.kernels.left_to_iree:
             function, reason = next(iter(compiled.kernels.left_to_iree.items()))
             warnings.warn(
                 f"On {self.name}, {function} runs on IREE's kernels, which are slower: {reason}. "
                 "`pinnion inspect` lists all such functions.",
                 stacklevel=5,
             )
-        return super().write(job, compiled)
+        return super().write(request, compiled)
 
 
 class Cuda(GpuTarget):

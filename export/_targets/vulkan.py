@@ -8,7 +8,7 @@ from typing import Any
 from pinnion.export._compile import vulkan
 from pinnion.runtime import PinnionError
 
-from .base import Job, ModuleTarget
+from .base import ModuleTarget, Request
 
 # The least that Vulkan promises, as is IREE's default, but with integers of every width, which desktop drivers have.
 # IREE's emulation of them gives wrong Booleans in large arrays.
@@ -29,8 +29,8 @@ class Vulkan(ModuleTarget):
     def flags(self, metadata: Mapping[str, Any] | None = None) -> list[list[str]]:
         return [[f"--iree-hal-target-device={_VULKAN}", vulkan.FLAG]]
 
-    def source(self, job: Job) -> str:
-        if "f64>" in (text := super().source(job)):
+    def source(self, request: Request) -> str:
+        if "f64>" in (text := super().source(request)):
             raise PinnionError(
                 "The vulkan target is float32, and this program computes in float64. Make its inputs and weights "
                 'float32 (for a PINN, give dtype="float32"), or use cpu, cuda or hip.'

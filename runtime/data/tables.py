@@ -61,8 +61,12 @@ def open_table(path: str | os.PathLike[str], expected: Sequence[str] = ()) -> Ta
     for magic, kind in _OTHER_FORMATS.items():
         if data.startswith(magic):
             raise PinnionError(f"{path} is {kind}, which pinnion does not read. {_CONVERT}")
-    from . import text_tables  # slow to import, and most hosts read no text
-
+    try:
+        from . import text_tables  # slow to import, and most hosts read no text
+    except ModuleNotFoundError as error:
+        raise PinnionError(
+            f"{path} is text, and {error.name} is not installed. Run: pip install beautifulsoup4"
+        ) from None
     return text_tables.parse(str(path), data, expected)
 
 

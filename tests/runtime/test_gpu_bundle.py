@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("stand_in")]
 @pytest.fixture(scope="module")
 def bundle(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bundle")
-    script, artifacts = ROOT / "benchmarks" / "gpu_bundle.py", ["poisson", "burgers", "mlp", "trainer"]
+    script, artifacts = ROOT / "benchmarks/gpu/gpu_bundle.py", ["poisson", "burgers", "mlp", "trainer"]
     subprocess.run([sys.executable, script, "--small", "-o", folder, *artifacts], check=True)
     return folder
 

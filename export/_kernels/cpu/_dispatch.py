@@ -14,7 +14,7 @@ from pinnion.export._kernels.steps import Place
 _MOST_BINDINGS = 32  # IREE's limit for one dispatch; one is kept for scratch
 
 
-class Call:
+class Dispatch:
     """Past the limit on bindings, the smallest tensors of each type share one."""
 
     def __init__(self, inputs: Sequence[ir.Value], results: Sequence[ir.Value]) -> None:

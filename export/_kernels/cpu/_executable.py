@@ -13,7 +13,7 @@ from pinnion.export._kernels.reader import nested, operations, read, within
 from pinnion.export._kernels.steps import Block
 from pinnion.export._kernels.writer import Writer
 
-from ._call import Call
+from ._dispatch import Dispatch
 from ._loops import Loops, Machine
 from ._printer import Callee, Printer
 
@@ -128,7 +128,7 @@ class Executable:
 
     def _replace(self, run: list[ir.Operation]) -> None:
         inputs, results = _inputs(run), _results(run)
-        call, planner, block = Call(inputs, results), Planner(self.analysed), Block()
+        call, planner, block = Dispatch(inputs, results), Planner(self.analysed), Block()
         planner.places |= {value: call.places[value] for value in inputs if is_tensor(value)}
         planner.scalars |= {value: Argument(str(value.type), name) for value, name in call.scalars.items()}
         planner.read(run, block)

@@ -7,7 +7,7 @@ _printers  that one form, printed for the header, the module and Numba
 
 from __future__ import annotations
 
-from pinnion.export._targets.base import Compiled, Job, Target
+from pinnion.export._targets.base import Compiled, Request, Target
 from pinnion.runtime.format.manifest import BuiltTarget
 
 
@@ -15,7 +15,7 @@ class Inline(Target):
     backend = folder = forms = "inline"
     uses_iree = False
 
-    def write(self, job: Job, compiled: Compiled) -> BuiltTarget:
+    def write(self, request: Request, compiled: Compiled) -> BuiltTarget:
         from ._build import build  # on demand: most builds do not need it
 
-        return build(job.folder, job.manifest)
+        return build(request.folder, request.manifest)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,12 +11,10 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters.mlir import make_ir_context
 
+from pinnion.export._legalise import replaced_by
+
 _DTYPES = {"i1": "bool", "f32": "float32", "f64": "float64"}
 _DTYPES |= {f"{u}i{bits}": f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)}
-
-# The legaliser's elementary functions would not survive a host's -ffast-math: each is read as the one it replaced.
-# Its fma is kept, since Fortran 2008 has none, and regrouping costs it only the extra precision.
-_LEGALISED = re.compile(r"pinnion\.(?!fma)(\w+)\.f\d+")
 
 _DIMENSIONS = (
     stablehlo.ConvDimensionNumbers,
@@ -93,8 +90,10 @@ class _Reader:
             name = op.name.removeprefix("stablehlo.")
             operands = [known[operand] for operand in op.operands]
             callee = next((op.attributes[key].value for key in ("callee", "decomposition") if key in op.attributes), "")
-            if legalised := _LEGALISED.fullmatch(callee):
-                name, callee = legalised[1], ""
+            # The legaliser's elementary functions would not survive a host's -ffast-math, so `_maths` has its own.
+            # Its fma is kept, since Fortran 2008 has none, and regrouping costs it only the extra precision.
+            if (replaced := replaced_by(callee)) and replaced != "fma":
+                name, callee = replaced, ""
             if callee:
                 results = self._inline(self.functions[callee], operands, {}, ops, mapped)
             elif name == "while":

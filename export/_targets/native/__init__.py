@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Self
 
 from pinnion.export._compile import cpus
-from pinnion.export._targets.base import Compiled, Job, Target
+from pinnion.export._targets.base import Compiled, Request, Target
 from pinnion.runtime.format.manifest import BuiltTarget
 
 
@@ -22,7 +22,7 @@ class Native(Target):
     def of(cls, architecture: str) -> Self:
         return cls(architecture and cpus.named(architecture).name)
 
-    def write(self, job: Job, compiled: Compiled) -> BuiltTarget:
+    def write(self, request: Request, compiled: Compiled) -> BuiltTarget:
         from ._build import build  # on demand: most builds do not need it
 
-        return build(job.folder, job.manifest, self.architecture or None)
+        return build(request.folder, request.manifest, self.architecture or None)

@@ -14,6 +14,7 @@ from pinnion.runtime.format.manifest import STATE, BuiltTarget, Manifest
 
 from . import _kernels, _sources, _tiles
 from ._builder import LibraryBuilder
+from ._interface import QUICK
 
 
 def build(folder: Path, manifest: Manifest, cpu: str | None) -> BuiltTarget:
@@ -22,7 +23,7 @@ def build(folder: Path, manifest: Manifest, cpu: str | None) -> BuiltTarget:
     name = identifiers.prefix(manifest.name)
     staged = {f.name for entry in manifest.entries.values() for stage in entry.stages for f in stage.functions}
     cases = [case for case in checks.cases(folder, manifest, "cpu") if case.function.name in staged]
-    tiles = [case for case in cases if case.entry is manifest.entries.get("predict") and case.function.rows]
+    tiles = [case for case in cases if case.entry is manifest.entries.get(QUICK) and case.function.rows]
     if not target.runs_here:
         slower = ", and predict takes one row at a time, so that its bits cannot depend on the batch" * bool(tiles)
         warnings.warn(

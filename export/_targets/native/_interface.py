@@ -52,6 +52,7 @@ _OWN_CALLS = (
 )
 _OWN_PARAMETERS = ("net", "n", "stat", "errmsg", "points_first")
 
+QUICK = "predict"  # the entry point of a host's inner loop: it gets the shortest paths, and the same bits in any batch
 _SUMMARIES = {
     "predict": "Evaluate the model.",
     "jvp": "Each output's tangent, from the inputs and a tangent for each.",
@@ -135,6 +136,14 @@ class Procedure:
     reports: tuple[str, ...]
 
     @property
+    def quick(self) -> bool:
+        return self.label == QUICK
+
+    def counts_rows(self, parameter: Parameter) -> bool:
+        """Whether `parameter` is the number of rows of a summed gradient, which must be at least 1."""
+        return (self.label, parameter.value) == ("apply", "count")
+
+    @property
     def summary(self) -> str:
         return _SUMMARIES.get(self.label, f"The entry point '{comment(self.label)}'.")
 
@@ -156,7 +165,7 @@ class Procedure:
     def in_fortran(self) -> list[Variant]:
         batches = list(dict.fromkeys([self.parameters, self._converted(_SINGLE), self._converted(_DOUBLE)]))
         rows = [tuple(replace(p, array=replace(p.array, rows=False)) for p in batch) for batch in batches]
-        quick = self.label == "predict" and all(parameter.array.rows for parameter in self.parameters)
+        quick = self.quick and all(parameter.array.rows for parameter in self.parameters)
         twins = [next((end for end, same in self.in_c.items() if quick and same == batch), None) for batch in batches]
         forms = [(batch, False, twin) for batch, twin in zip(batches, twins, strict=True)]
         forms += [(row, True, twin) for row, twin in zip(rows, twins, strict=True) if self.rows]

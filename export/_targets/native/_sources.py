@@ -54,7 +54,7 @@ def write(
     lenient = {  # only for `predict`, where `_tiles` puts it to the test
         case.function.name
         for case in cases
-        if case.entry is manifest.entries.get("predict")
+        if case.entry is manifest.entries.get(_interface.QUICK)
         and _kernels.takes_any_alignment(name, schedule.called[_kernels.symbol(name, case.function)])
     }
     lacking = {"cpu": f"{cpu.name} ({', '.join(cpu.features)})"}

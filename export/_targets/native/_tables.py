@@ -57,7 +57,7 @@ class EntryTable:
         """For `predict`, the function for one row. It has a path of its own, since it may take only 30 ns."""
         (stage, (callee, *_)), *later = self.stages
         plain = stage.kind == "map" and not later and all(place != "IN_WORK" for place, _, _ in callee.inputs)
-        return callee if self.call.label == "predict" and plain and callee.function.rows == 1 else None
+        return callee if self.call.quick and plain and callee.function.rows == 1 else None
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from pinnion import export, runtime
-from pinnion.export._build import search
+from pinnion.export._build import autotune
 
 WITHOUT_JAX = """
 import sys, numpy as np
@@ -43,8 +43,8 @@ def test_every_way_through_the_tiles_gives_the_same_bits(example, build):
 @pytest.mark.slow
 def test_tuning_is_recorded_and_outlasts_a_rebuild(example, tmp_path, monkeypatch):
     speeds = iter([0.9, 1.2, 1.5, 1.01])  # a test cannot rely on a clock, so the times are taken and then ignored
-    measure = search._speed
-    monkeypatch.setattr(search, "_speed", lambda *rivals: measure(*rivals) and next(speeds))
+    measure = autotune._speed
+    monkeypatch.setattr(autotune, "_speed", lambda *rivals: measure(*rivals) and next(speeds))
     model = example("real_networks").eddy_stress()
     program = export.inference(model, {"x": export.rows(27)})
     path = export.rebuild(export.build(program, tmp_path / "net", targets=["cpu:host"], tune=True))
