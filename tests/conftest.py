@@ -55,7 +55,10 @@ def stand_in(request, require):
 
 @pytest.fixture(scope="session", autouse=True)
 def _stand_in_for_all(request):
-    if request.config.getoption("--stand-in"):
+    """They are loaded before any test can load a real driver, whose name they would then not get."""
+    option = request.config.getoption
+    possible = shutil.which("g++") and platform.machine() == "x86_64"
+    if option("--stand-in") or (possible and not option("--device").startswith(("cuda", "hip"))):
         request.getfixturevalue("stand_in")
 
 
