@@ -75,8 +75,8 @@ class Launches:
         return self._kernel(launch.kernel), *sizes, self._gpu.stream, (c_void_p * len(places))(*places), None
 
     def set_blocks(self, blocks: int) -> None:
-        """For a function of one launch."""
-        self.steps[0][1].value = blocks
+        """Of the last launch."""
+        self.steps[-1][1].value = blocks
 
     def queue(self, steps: list[Any], scratch: Span | None = None) -> None:
         launch = self._gpu.driver.launch
@@ -116,7 +116,7 @@ class Scheduled:
         self._launches.table[self._count :] = [scratch[0], constants[0]]
         self._scratch = scratch
         self._tile = function.rows if any_rows else 0
-        self._most_blocks = next((step.blocks for step in schedule.steps if isinstance(step, Launch)), 0)
+        self._most_blocks = next((step.blocks for step in reversed(schedule.steps) if isinstance(step, Launch)), 0)
 
     def __call__(
         self, slots: Mapping[str, Span], work: tuple[int, int], into: dict[str, Span] | None

@@ -49,7 +49,7 @@ class Schedule:
     """One function. It writes every output whole, and no input. The slot `work` is passed by value, and has no address,
     though it keeps its place in the list of inputs.
 
-    A "block" function of a "map" stage takes any number of rows, unpadded, as work = (rows, 0). It is one launch, of
+    A "block" function of a "map" stage takes any number of rows, unpadded, as work = (rows, 0). Its last launch has
     a block for each `Function.rows` of them, but at most `Launch.blocks`.
     """
 

@@ -136,6 +136,43 @@ def test_cholesky_and_its_solves(load, stand_in, size, dtype):
         np.testing.assert_array_equal(failed, np.where(np.tri(size), np.nan, 0))
 
 
+@slow
+def test_work_on_the_weights_is_done_once(load, stand_in):
+    def model(weights, x):
+        w, a, b = weights
+        return jnp.tanh(x @ w.T) @ (w / jnp.linalg.norm(w) + a @ b)
+
+    *weights, x = normal((211, 211), (211, 3), (3, 211), (700, 211))
+    net = load(export.inference(model, {"x": export.rows(211)}, variables=weights))
+    with stand_in.counted() as counts:
+        np.testing.assert_allclose(net(x), model(weights, x), atol=2e-3)
+    assert counts.launches[-1].blocks == 175 and counts.launches[-1].written <= x.nbytes
+
+
+@slow
+def test_more_arrays_than_a_kernel_can_have_parameters(load):
+    def function(*arrays):
+        total = sum(array.sum() for array in arrays[::30])
+        return [array * total for array in arrays]
+
+    check(load, {"many": (function, normal(*[3] * 270))})
+
+
+def test_an_index_far_out_of_range_is_clamped_and_an_output_may_be_empty(load):
+    def function(x, i):
+        return {
+            "window": jax.vmap(lambda i: jax.lax.dynamic_slice(x, (i,), (3,)))(i),
+            "first": jax.lax.dynamic_slice(x, (i[0],), (3,)),
+            "none": x[:0],
+        }
+
+    net = load(export.inference(function, {"x": export.fixed(10), "i": export.fixed(2, dtype="int64")}))
+    for index, start in (2**32 + 1, 7), (2**31, 7), (-(2**31) - 20, 0):
+        found = net(np.arange(10), [index, 4])
+        assert found["first"].tolist() == found["window"][0].tolist() == [start, start + 1, start + 2]
+        assert found["none"].shape == (0,)
+
+
 def test_what_has_no_kernel_is_left_to_iree_with_a_warning(stand_in, build):
     def scatter(x):
         return jnp.asarray(x).at[:, np.int32([3, 0, 3])].add(1)

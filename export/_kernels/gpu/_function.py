@@ -14,7 +14,6 @@ from pinnion.export._kernels.expressions import (
     BYTES,
     Affine,
     Kernel,
-    Load,
     Nest,
     Node,
     Partial,
@@ -26,13 +25,14 @@ from pinnion.export._kernels.expressions import (
     constant,
 )
 from pinnion.export._kernels.memory import remove_copies
-from pinnion.export._kernels.planner import Planner, callee, can_plan, described, hoist_constants, is_free
+from pinnion.export._kernels.planner import Planner, callee, can_plan, described, hoist_constants, is_free, is_tensor
 from pinnion.export._kernels.reader import operations, within
 from pinnion.export._kernels.steps import ELEMENT, Assign, Block, Call, Copy, Place, Storage
 from pinnion.runtime.format.manifest import WORK as WORK_SLOT
 from pinnion.runtime.format.manifest import Array, Function
 
 from . import _linalg
+from ._hoisting import hoist
 from ._jobs import BLOCK, LAST_ROW, WORK, Team, Tiles
 from ._order import into_launches, within_a_block
 from ._threads import DEVICE, prepared
@@ -63,7 +63,11 @@ def plan(op: ir.Operation, function: Function, arrays: Sequence[Array], source: 
     inputs, outputs = given[: len(function.inputs)], given[len(function.inputs) :]
     outer, workers = Block(), min(function.workers, _MOST_WORKERS)
     body = Block() if "block" in function.families else outer
-    rows = {place: math.prod(a.shape) for place, a in zip(given, arrays, strict=True) if a.rows and body is not outer}
+    rows = {
+        place: math.prod(a.shape)
+        for place, a in zip(given, arrays, strict=True)
+        if a.rows and place.size and body is not outer
+    }
     inner = {place: place for place in given} | {place: body.new(place.storage.type, place.size) for place in rows}
     if workers:  # each block has sums of its own
         workers = max(1, min(workers, _AREA_BYTES // sum(p.size * BYTES[p.storage.type] for p in outputs)))
@@ -77,29 +81,25 @@ def plan(op: ir.Operation, function: Function, arrays: Sequence[Array], source: 
     _read(op, [inner[place] for place in inputs], [inner[place] for place in outputs], body, source)
     body.steps += [_tile_copy(place, inner[place], rows[place], inwards=False) for place in outputs if place in rows]
     for block in list(body.nested()):
-        # What every worker would make alike from the weights is made once, before they start.
-        common = (outer, {inner[place].storage for place in inputs} - set(body.owned)) if workers else None
-        _expand(block, DEVICE if body is outer else THREADS, source, common)
+        _expand(block, DEVICE if body is outer else THREADS, source)
     remove_copies(body)
     for block in body.nested():
         block.steps = [Assign(step.nest) if isinstance(step, Copy) else step for step in block.steps]
 
     if body is not outer:
-        within_a_block(body)
         widths = {place.storage: width for place, width in rows.items()}
+        hoist(body, widths, outer)
+        within_a_block(body)
         team = Team(body, source.gpu) if workers else Tiles(body, source.gpu, function.rows, widths)
         outer.steps.append(team.run_on(workers or max(1, min(_MOST_TILES, _AREA_BYTES // (team.far_bytes + 1))), outer))
         for place in outputs if workers else ():
             outer.steps += map(Assign, prepared(_total(inner[place], place, workers, outer), DEVICE, outer.new))
-    if (
-        max(
-            storage.size for block in (*outer.nested(), *body.nested()) for storage in [*block.owned, given[-1].storage]
-        )
-        >> 31
-    ):
+    buffers = [place.storage for place in given]
+    scratch = (storage for block in (*outer.nested(), *body.nested()) for storage in block.owned)
+    if any(storage.size >> 31 for storage in (*buffers, *scratch)):
         raise Unsupported("it has an array of over 2³¹ elements")
-    into_launches(outer, source.gpu)
-    return outer, [place.storage for place in given]
+    into_launches(outer, source.gpu, set(buffers))
+    return outer, buffers
 
 
 def _read(op: ir.Operation, inputs: Sequence[Place], outputs: Sequence[Place], block: Block, source: Source) -> None:
@@ -111,6 +111,10 @@ def _read(op: ir.Operation, inputs: Sequence[Place], outputs: Sequence[Place], b
     planner.places |= zip(top.arguments, inputs, strict=True)
     routines = {callee(call) for call in within(ops) if call.name == "flow.call"}
     for inner in ops:
+        if len(inner.results) == 1 and _is_empty(
+            (inner.operands if inner.name == "hal.tensor.export" else inner.results)[0]
+        ):
+            continue
         if inner.name in ("hal.tensor.import", "hal.tensor.export"):
             planner.places[inner.results[0]] = planner.place(inner.operands[0], block)
         elif not is_free(inner) and (values := _constant(inner, source)) is not None:
@@ -121,7 +125,12 @@ def _read(op: ir.Operation, inputs: Sequence[Place], outputs: Sequence[Place], b
                 raise Unsupported(f"pinnion has no kernel for {_described(unknown[-1])}")
             planner.read([inner], block)
     for result, output in zip(end.operands, outputs, strict=True):
-        block.copy(planner.places[result], output)
+        if output.size:
+            block.copy(planner.places[result], output)
+
+
+def _is_empty(value: ir.Value) -> bool:
+    return is_tensor(value) and 0 in value.type.shape
 
 
 def _constant(op: ir.Operation, source: Source) -> bytes | None:
@@ -141,7 +150,7 @@ def _described(op: ir.Operation) -> str:
     return f"{op.name} of {', '.join(str(value.type) for value in op.results)}"
 
 
-def _expand(block: Block, threads: int, source: Source, common: tuple[Block, set[Storage]] | None) -> None:
+def _expand(block: Block, threads: int, source: Source) -> None:
     """Puts each call's nests in its place."""
     steps, block.steps = block.steps, []
     for step in steps:
@@ -151,14 +160,7 @@ def _expand(block: Block, threads: int, source: Source, common: tuple[Block, set
             _linalg.expand(step, block)
         else:
             for nest in _inlined(source.kernels[step.name], step.arguments, block, source):
-                *early, last = prepared(nest, threads, block.new)
-                for part in early:
-                    read = {node.buffer for node in part.nodes if isinstance(node, Load)}
-                    where = common[0] if common and read <= common[1] else block
-                    if where is not block:
-                        where.owned.append(block.owned.pop(block.owned.index(part.stores[0].buffer)))  # type: ignore[arg-type]
-                    where.steps.append(Assign(part))
-                block.steps.append(Assign(last))
+                block.steps += map(Assign, prepared(nest, threads, block.new))
 
 
 def _inlined(kernel: Kernel, arguments: Sequence[Place | Node], block: Block, source: Source) -> list[Nest]:

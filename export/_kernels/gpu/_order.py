@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 
-from pinnion.export._kernels.expressions import BYTES
+from pinnion.export._kernels.expressions import BYTES, Unsupported
 from pinnion.export._kernels.steps import Assign, Block, Loop, Place, Step, Storage
 
 from ._jobs import Job, Spread, Team, Together
@@ -12,6 +13,7 @@ from ._writer import THREADS, Gpu
 
 # What one block does in about the time of a launch: so many results for each thread, and so many terms in all.
 _RESULTS, _TERMS = 4, 128
+_MOST_PARAMETERS = 500  # addresses; a kernel's parameters may take 4 KiB
 _IN_A_LOOP = 16  # times as much, since each turn would cost launches
 
 
@@ -23,7 +25,7 @@ def within_a_block(block: Block) -> None:
         levels[step] = max((levels[other] + 1 for other in before[step]), default=0)
         for inner in step.blocks:
             within_a_block(inner)
-    users, owned = _users(steps), set(block.owned)
+    users, owned = users_of(steps), set(block.owned)
     latest = dict.fromkeys(steps, max(levels.values(), default=0))
     for step in reversed(steps):
         touched = {(place.root.storage, writes): place.size for place, writes in step.accesses()}
@@ -37,11 +39,17 @@ def within_a_block(block: Block) -> None:
     block.steps = [Together([step for step in steps if levels[step] == n]) for n in sorted(set(levels.values()))]
 
 
-def into_launches(block: Block, gpu: Gpu) -> None:
+def into_launches(block: Block, gpu: Gpu, given: set[Storage]) -> None:
     """Groups the steps into `Together`s of jobs, and loops of those for the host to run.
 
     A large step gets many blocks, and so must end before the next begins. Small ones follow each other in one block.
+    Each of the function's `given` inputs and outputs that a launch uses is a parameter, and those are limited.
     """
+
+    def fit(some: Iterable[Step]) -> bool:
+        used = given.intersection(place.root.storage for step in some for place, _ in step.accesses())
+        return len(used) <= _MOST_PARAMETERS
+
     steps, before = block.steps, _dependencies(block.steps)
     small = {step for step in steps if _is_small(step)}
     launches: dict[Step, int] = {}
@@ -50,8 +58,10 @@ def into_launches(block: Block, gpu: Gpu) -> None:
         launches[step] = max((launches[other] + (not {step, other} <= small) for other in before[step]), default=0)
         if step in small:
             chain = {step}.union(*(chains[other] for other in before[step] if launches[other] == launches[step]))
+            if len(given) > _MOST_PARAMETERS and not fit(chain):
+                launches[step], chain = launches[step] + 1, {step}
             chains |= dict.fromkeys(chain, chain)
-    users, block.steps = _users(steps), []
+    users, block.steps = users_of(steps), []
     for number in sorted(set(launches.values())):
         jobs: list[Step] = []
         for step in (step for step in steps if launches[step] == number):
@@ -63,11 +73,18 @@ def into_launches(block: Block, gpu: Gpu) -> None:
                     jobs.append(Team(body, gpu).run_on(1, block))
             elif isinstance(step, Loop):
                 for inner in step.blocks:
-                    into_launches(inner, gpu)
+                    into_launches(inner, gpu, given)
                 block.steps.append(step)
             else:
                 jobs.append(Spread(step) if isinstance(step, Assign) else step)
-        block.steps += [Together(jobs)] if jobs else []
+        while jobs:
+            count = len(jobs)
+            while not fit(jobs[:count]):
+                count //= 2
+            if not count:
+                raise Unsupported(f"one of its operations uses over {_MOST_PARAMETERS} arrays")
+            block.steps.append(Together(jobs[:count]))
+            jobs = jobs[count:]
 
 
 def _is_small(step: Step, scale: int = 1) -> bool:
@@ -95,7 +112,7 @@ def _dependencies(steps: list[Step]) -> dict[Step, set[Step]]:
     return before
 
 
-def _users(steps: list[Step]) -> dict[Storage, set[Step]]:
+def users_of(steps: list[Step]) -> dict[Storage, set[Step]]:
     users: dict[Storage, set[Step]] = {}
     for step in steps:
         for place, _ in step.accesses():

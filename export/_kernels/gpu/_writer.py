@@ -75,13 +75,7 @@ class ThreadWriter(Writer):
         if not isinstance(node, Apply):
             return super()._value(node, at)
         if node.name.startswith("arith.index_cast"):
-            value, (old, new) = self.value(node.operands[0], at), (_bits(n.type) for n in (node.operands[0], node))
-            widen = "extui" if node.name.endswith("ui") else "extsi"
-            return (
-                value
-                if old == new
-                else self.emit(f"arith.{widen if old < new else 'trunci'} {value} : i{old} to i{new}")
-            )
+            return self._cast(node, at)
         if node.name in _EXACT:
             values, types = (
                 ", ".join(self.value(o, at) for o in node.operands),
@@ -91,6 +85,20 @@ class ThreadWriter(Writer):
         if node.name == "math.rsqrt":
             return self.scalar(apply("divf", constant(node.type, 1), Apply(node.type, "math.sqrt", node.operands)), at)
         return super()._value(node, at)
+
+    def _cast(self, node: Apply, at: Position) -> str:
+        """A wide integer saturates, so that an index far out of range is still clamped to the right end."""
+        (given,), sign = node.operands, "ui" if node.name.endswith("ui") else "si"
+        old, new = _bits(given.type), _bits(node.type)
+        if old > new and node.type == "index":
+            given = apply(f"min{sign}", given, constant(given.type, 2**31 - 1))
+            given = apply("maxsi", given, constant(given.type, -(2**31)))
+        value = self.scalar(given, at)
+        return (
+            value
+            if old == new
+            else self.emit(f"arith.{f'ext{sign}' if old < new else 'trunci'} {value} : i{old} to i{new}")
+        )
 
     def _access(self, buffer: Buffer, address: Affine) -> tuple[Buffer, str, str, str]:
         """Where an element really is: its buffer, a pointer, that pointer's type, and its alignment."""

@@ -29,6 +29,8 @@ def to_c(module: str, name: str) -> str:
     sizes = [str(_size(variable)) for variable in _VARIABLE.findall(parameters.strip())]
     if any(int(size) > 8 for size in sizes):
         raise Untranslatable("a parameter of more than 8 bytes")
+    if sum(map(int, sizes)) > 4096:
+        raise Untranslatable("its parameters take more than 4 KiB")
     limit = re.search(r"\.(?:max|req)ntid([\d,\s]+)", directives)
     threads = math.prod(map(int, limit[1].split(","))) if limit else 1024
     dynamic = -(-kernel.shared // 16) * 16 if kernel.has_dynamic else kernel.shared
