@@ -18,7 +18,7 @@ def error(found, expected):
 
 
 def error_of(case, solution):
-    if hasattr(case, "RATES"):
+    if solution.unknowns:
         return max(abs(solution.unknowns[name] - rate) for name, rate in case.RATES.items())
     if hasattr(case, "reference"):
         xs, ts, expected = case.reference()
@@ -40,7 +40,6 @@ def test_an_example_reaches_the_error_in_the_manual(example, device, name):
     row = re.search(rf"^\| \[.*/{name}\.py\) \| (\S+) \|.* (\d+) \|$", (ROOT / "docs/performance.md").read_text(), re.M)
     case = example(name)
     found = error_of(case, train.solve(case.problem, steps=int(row[2]), device=device, **getattr(case, "options", {})))
-    print(name, found)
     assert found < 3 * float(row[1])
     assert all(found < float(bound) for bound in re.findall(r"error: below (\S+)", case.__doc__))
 
