@@ -148,12 +148,17 @@ class Assign(Step):
     @property
     def rereads(self) -> list[Affine]:
         """How far each load is from each store that may touch the same memory."""
+        return [load - store for load, store in self.meetings(self, Load, Store)]
+
+    def meetings(self, other: Assign, mine: type, theirs: type) -> list[tuple[Affine, Affine]]:
+        """The addresses of each of its accesses of one kind, and each of `other`'s, that may touch the same memory."""
 
         def address(access: Load | Store, place: Place) -> Affine:
             return Place(place.storage, 1, access.address).root.offset
 
-        loads, stores = ([pair for pair in self._reached if isinstance(pair[0], kind)] for kind in (Load, Store))
-        return [address(*load) - address(*store) for load in loads for store in stores if load[1].overlaps(store[1])]
+        own = [pair for pair in self._reached if isinstance(pair[0], mine)]
+        others = [pair for pair in other._reached if isinstance(pair[0], theirs)]
+        return [(address(*a), address(*b)) for a in own for b in others if a[1].overlaps(b[1])]
 
 
 @dataclass(eq=False)

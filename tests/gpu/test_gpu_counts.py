@@ -44,7 +44,9 @@ def test_a_gauss_newton_step(load, stand_in, example, name, network):
 
 
 @slow
-@pytest.mark.parametrize(("name", "network"), [("burgers", train.MLP(64, 4)), ("heat", train.MLP(40, 3))])
+@pytest.mark.parametrize(
+    ("name", "network"), [("burgers", train.MLP(64, 4)), ("heat", train.MLP(40, 3)), ("burgers", train.MLP(160, 4))]
+)
 def test_an_adam_step_inside_fit(load, stand_in, example, name, network):
     options = {"network": network, "optimizer": optax.adam(1e-3), "points": train.Random(2540), "dtype": "float32"}
     program = train.program(example(name).problem, **options)

@@ -65,6 +65,25 @@ def test_work_too_large_for_one_block(load):
     check(load, cases)
 
 
+@pytest.mark.parametrize(
+    ("move", "launches"),
+    [
+        (lambda y: y, 1),
+        *(pytest.param(move, 2, marks=slow) for move in (jnp.transpose, lambda y: y[1:], lambda y: y[:, :1] + y)),
+    ],
+)
+def test_steps_share_a_launch_if_each_thread_needs_only_its_own_results(load, stand_in, move, launches):
+    def function(x):
+        y = jax.lax.optimization_barrier(2 * x)
+        return {"y": y, "z": move(y) + 1}
+
+    (x,), net = normal((70, 70)), load(export.inference(function, {"x": export.fixed(70, 70)}))
+    for order in ("forwards", "backwards"):
+        with stand_in.order(order), stand_in.counted() as counts:
+            np.testing.assert_array_equal(net(x)["z"], function(x)["z"])
+        assert len(counts.launches) == launches
+
+
 @slow
 @pytest.mark.parametrize("seed", range(2))
 def test_products_of_random_shapes(load, seed):

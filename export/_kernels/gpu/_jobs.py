@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from pinnion.export._kernels.expressions import BYTES, Affine, Argument, Buffer, Node, apply
+from pinnion.export._kernels.expressions import BYTES, Affine, Argument, Buffer, Load, Node, Store, apply
 from pinnion.export._kernels.memory import lay_out, lifetimes
 from pinnion.export._kernels.steps import Access, Assign, Block, Loop, Place, Step, Storage
 
@@ -40,19 +40,34 @@ class Together(Step):
 
 
 class Spread(Job):
-    """One nest, over as many blocks as it can use."""
+    """Nests, over as many blocks as they can use. Each thread does its item of one after another."""
 
-    def __init__(self, step: Assign) -> None:
-        self._step, self._tiling = step, Tiling(step.nest, DEVICE, bool(step.rereads))
-        self.count = -(-self._tiling.items // THREADS)
+    def __init__(self, steps: list[Assign]) -> None:
+        self._steps, self._tilings = steps, [_spread(step) for step in steps]
+        self.count = -(-max(tiling.items for tiling in self._tilings) // THREADS)
+
+    @staticmethod
+    def can_follow(step: Assign, earlier: Assign) -> bool:
+        """Whether only one thread touches each element that the two have in common, as in `exp(x + 1)`."""
+        mine, theirs = _spread(step).item, _spread(earlier).item
+        if mine is None or theirs is None:
+            return False
+        kinds = (Load, Store), (Store, Load), (Store, Store)
+        shifts = ((a - mine, b - theirs) for kind in kinds for a, b in step.meetings(earlier, *kind))
+        return all(a == b and not a.terms for a, b in shifts)
 
     def accesses(self) -> Iterable[Access]:
-        return self._step.accesses()
+        return (access for step in self._steps for access in step.accesses())
 
     def write(self, out: ThreadWriter, block: Affine) -> None:
         item = Affine.of(out.index(block * THREADS + THREAD))
-        with out.when(apply("<", item, self._tiling.items)):
-            self._tiling.write(out, item)
+        for tiling in self._tilings:
+            with out.when(apply("<", item, tiling.items)):
+                tiling.write(out, item)
+
+
+def _spread(step: Assign) -> Tiling:
+    return Tiling(step.nest, DEVICE, bool(step.rereads))
 
 
 class Team(Job):

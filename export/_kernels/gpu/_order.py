@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import cast
 
 from pinnion.export._kernels.expressions import BYTES, Unsupported
 from pinnion.export._kernels.steps import Assign, Block, Loop, Place, Step, Storage
@@ -42,41 +43,48 @@ def within_a_block(block: Block) -> None:
 def into_launches(block: Block, gpu: Gpu, given: set[Storage]) -> None:
     """Groups the steps into `Together`s of jobs, and loops of those for the host to run.
 
-    A large step gets many blocks, and so must end before the next begins. Small ones follow each other in one block.
+    A large step gets many blocks, and so must end before the next begins, unless each thread needs only its own
+    results. Small ones follow each other in one block.
     Each of the function's `given` inputs and outputs that a launch uses is a parameter, and those are limited.
     """
 
     def fit(some: Iterable[Step]) -> bool:
-        used = given.intersection(place.root.storage for step in some for place, _ in step.accesses())
-        return len(used) <= _MOST_PARAMETERS
+        used = (place.root.storage for step in some for place, _ in step.accesses())
+        return len(given) <= _MOST_PARAMETERS or len(given.intersection(used)) <= _MOST_PARAMETERS
+
+    def follows(step: Step, other: Step) -> bool:
+        if step in small or other in small:
+            return {step, other} <= small
+        return isinstance(step, Assign) and isinstance(other, Assign) and Spread.can_follow(step, other)
 
     steps, before = block.steps, _dependencies(block.steps)
     small = {step for step in steps if _is_small(step)}
     launches: dict[Step, int] = {}
     chains: dict[Step, set[Step]] = {}
     for step in steps:
-        launches[step] = max((launches[other] + (not {step, other} <= small) for other in before[step]), default=0)
-        if step in small:
-            chain = {step}.union(*(chains[other] for other in before[step] if launches[other] == launches[step]))
-            if len(given) > _MOST_PARAMETERS and not fit(chain):
-                launches[step], chain = launches[step] + 1, {step}
-            chains |= dict.fromkeys(chain, chain)
+        launches[step] = max((launches[other] for other in before[step]), default=0)
+        latest = [other for other in before[step] if launches[other] == launches[step]]
+        chain = {step}.union(*(chains[other] for other in latest))
+        if latest and not (all(follows(step, other) for other in latest) and fit(chain)):
+            launches[step], chain = launches[step] + 1, {step}
+        chains |= dict.fromkeys(chain, chain)
     users, block.steps = users_of(steps), []
     for number in sorted(set(launches.values())):
         jobs: list[Step] = []
         for step in (step for step in steps if launches[step] == number):
+            body = Block([other for other in steps if other in chains[step]])
+            if step is not body.steps[0]:
+                continue
             if step in small:
-                body = Block([other for other in steps if other in chains[step]])
-                if step is body.steps[0]:
-                    body.owned = [s for s in block.owned if s in users and users[s] <= chains[step]]
-                    within_a_block(body)
-                    jobs.append(Team(body, gpu).run_on(1, block))
+                body.owned = [s for s in block.owned if s in users and users[s] <= chains[step]]
+                within_a_block(body)
+                jobs.append(Team(body, gpu).run_on(1, block))
             elif isinstance(step, Loop):
                 for inner in step.blocks:
                     into_launches(inner, gpu, given)
                 block.steps.append(step)
             else:
-                jobs.append(Spread(step) if isinstance(step, Assign) else step)
+                jobs.append(Spread(cast(list[Assign], body.steps)) if isinstance(step, Assign) else step)
         while jobs:
             count = len(jobs)
             while not fit(jobs[:count]):

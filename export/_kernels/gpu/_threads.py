@@ -105,6 +105,13 @@ class Tiling:
             self._choose_tile(reduce, threads)
         self.items = math.prod(count for _, count, _ in self._digits())
 
+    @property
+    def item(self) -> Affine | None:
+        """Which item makes a result, if they make one each, in order."""
+        if self._square or math.prod(axis.count for axis in self._axes) < self.nest.results:
+            return None
+        return row_major((axis.count for axis in self._axes), (Affine.of(axis.name) for axis in self._axes))
+
     def _choose_tile(self, reduce: Reduce, threads: int) -> None:
         nest, (*others, along) = self.nest, self._axes
         body = ordered([reduce.update])
