@@ -79,6 +79,8 @@ def _apply(eqn: JaxprEqn, operands: list[Any]) -> Any:
         raise Refusal(*refused)
     if name in _WRAPPERS:
         return evaluate(params[_WRAPPERS[name]], *operands)
+    if _is_joint(eqn):
+        return evaluate(jax.make_jaxpr(partial(_loops.fold, **params))(*map(_array, eqn.invars)), *operands)
     if name in _CONTROL and any(map(_needs_rule, [eqn, *_inner(eqn)])):
         return _CONTROL[name](*operands, **params)
     if any(inner.primitive.name in _indexing.RULES or _refused(inner) for inner in _inner(eqn)):
@@ -182,7 +184,12 @@ def _needs_rule(eqn: JaxprEqn) -> bool:
     name = eqn.primitive.name
     if name in _conversions.RULES and all(jnp.issubdtype(dtype, jnp.floating) for dtype in _dtypes(eqn)):
         return False
-    return name in _RULES or name in ("scan", "cond", "custom_linear_solve") or _is_complex(eqn) or bool(_refused(eqn))
+    named = name in _RULES or name in ("scan", "cond", "custom_linear_solve")
+    return named or _is_joint(eqn) or _is_complex(eqn) or bool(_refused(eqn))
+
+
+def _is_joint(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name == "reduce" and len(eqn.outvars) > 1
 
 
 def _refused(eqn: JaxprEqn) -> tuple[str, str] | None:

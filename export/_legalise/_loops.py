@@ -1,4 +1,4 @@
-"""Loops that fill a large array.
+"""Loops in forms that IREE runs well, above all those that fill a large array.
 
 IREE copies a loop's carried array at every use in every turn, so filling one takes quadratic time. It makes no copy of
 what comes out of an optimisation barrier, but then also no check that the buffer is the loop's own: `owned` sees
@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import jaxpr_as_fun
 
 _SMALL = 1 << 15  # bytes: copying this takes less time than a turn of a loop does anyway
 
@@ -66,6 +67,17 @@ def scan_in_place(body: Callable[..., Any], carry: Any, xs: Any, length: int, re
         return carry, jax.tree.map(lambda stack, value: with_block(in_place(stack), value, at), state[1], y)
 
     return count(0, length, turn, (carry, ys))
+
+
+def fold(*operands: Array, jaxpr: Any, dimensions: Sequence[int], **_: Any) -> list[Array]:
+    """`lax.reduce` of several arrays. In IREE's GPU kernels for it, threads read results before they are set."""
+    arrays, initial = operands[: len(operands) // 2], operands[len(operands) // 2 :]
+    shape = [size for axis, size in enumerate(arrays[0].shape) if axis not in dimensions]
+    flat = math.prod(arrays[0].shape[axis] for axis in dimensions), math.prod(shape)
+    terms = [jnp.moveaxis(x, sorted(dimensions), range(len(dimensions))).reshape(flat) for x in arrays]
+    combine = jax.vmap(jaxpr_as_fun(jaxpr))
+    totals, _ys = lax.scan(lambda a, b: (combine(*a, *b), None), [jnp.full(flat[1], x) for x in initial], terms)
+    return [total.reshape(shape) for total in totals]
 
 
 def while_loop(test: Callable[[Any], Array], body: Callable[[Any], Any], carry: Any, batched: bool) -> Any:

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 from pinnion import export, runtime
 from support.legalise_compare import normal
@@ -10,6 +11,11 @@ from support.legalise_compare import normal
 CASES = {
     "argmax": lambda x: jnp.argmax(x.round(), 0),
     "argmin": lambda x: jnp.argmin(jnp.where(x > 2, np.nan, x.round()), 0),
+    "a joint reduction": lambda x: jnp.stack(
+        lax.reduce(
+            (x.round(), x), (np.float32(0), np.float32(-9)), lambda a, b: (a[0] + b[0], lax.max(a[1], b[1])), [1]
+        )
+    ),
     "gather from a slice": lambda x: x[:2, :3][(x[:, 0] > 0).astype(np.int32)],
 }
 

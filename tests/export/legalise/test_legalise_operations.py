@@ -87,6 +87,18 @@ def test_nan_and_overflow(device):
     assert_as_jax(edges, x, device=device, roundings=0)
 
 
+def test_a_reduction_of_several_arrays(device):
+    def larger(a, b):
+        return [jnp.where(a[0] > b[0], mine, theirs) for mine, theirs in zip(a, b, strict=True)]
+
+    @jax.jit
+    def beside_the_largest(x):
+        start = [np.float32(-np.inf), np.complex64(0)]
+        return [lax.reduce([x, x + 1j * x[::-1]], start, larger, axes) for axes in [(2, 0), (1,), (0, 1, 2)]]
+
+    assert_as_jax(beside_the_largest, normal(5, 7, 33), device=device, roundings=0)
+
+
 def test_sorting_is_stable_at_any_length(device):
     def sorts(x):
         ties = x.round()
