@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from pinnion.export._trace.independence import require_independent_rows
+from pinnion.export.independence import require_independent_rows
 from pinnion.export.program.entries import row_entries
 from pinnion.export.program.inputs import declared
 from pinnion.export.program.models import adapt
@@ -27,5 +27,6 @@ def inference(model: Any, inputs: Mapping[str, Array], *, variables: Any = None,
     entries = row_entries(network.evaluate, inputs, derivatives, network.state)
     if any(array.rows for array in inputs.values()):
         with jax.enable_x64(is_wide(inputs, network.state)), blamed(inputs):
-            require_independent_rows(network.evaluate, network.state, list(inputs.values()), "The model")
+            arrays = list(inputs.values())
+            require_independent_rows(network.evaluate, network.state, arrays, "The model", derivatives=derivatives)
     return Program(network.state, entries)

@@ -12,9 +12,9 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from pinnion.export._trace.independence import require_independent_rows
 from pinnion.export._trace.references import sample
 from pinnion.export._trace.tracing import SAMPLE_ROWS
+from pinnion.export.independence import require_independent_rows
 from pinnion.export.program.entries import row_entries
 from pinnion.export.program.inputs import check_name, declared
 from pinnion.export.program.models import Network, adapt
@@ -77,7 +77,8 @@ class _Objective:
         self._keys = [name for name in state if name.startswith(RANDOM) and name.endswith("/key") and used[name]]
         if self.has_rows:
             losses = lambda state, *arrays: self._evaluate(state, list(arrays))[0]  # noqa: E731
-            require_independent_rows(losses, state, list(batch.values()), "The loss", noisy=bool(self._keys))
+            given, noisy = list(batch.values()), bool(self._keys)
+            require_independent_rows(losses, state, given, "The loss", noisy=noisy, derivatives=True)
 
     def _evaluate(self, state: Arrays, arrays: list[jax.Array]) -> tuple[jax.Array, Arrays]:
         """The loss and the metrics along a last axis, and the state that the model changed."""

@@ -13,6 +13,8 @@ from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
+from pinnion.export.program.jaxprs import CALLS, linear_solve, scan_groups
+
 from . import _complex, _conversions, _hyperbolic, _indexing, _linalg, _loops, _pooling, _sorting
 from ._refusals import REFUSED, Refusal
 
@@ -24,17 +26,6 @@ _RULES: dict[str, Callable[..., Any]] = {
     **_linalg.RULES,
     **_pooling.RULES,
     **_sorting.RULES,
-}
-
-# Primitives that matter only to differentiation or batching, and the parameter that holds what they compute.
-_WRAPPERS = {
-    "call": "call_jaxpr",
-    "closed_call": "call_jaxpr",
-    "composite": "jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "custom_vmap_call": "call",
-    "remat2": "jaxpr",
 }
 
 
@@ -77,8 +68,8 @@ def _apply(eqn: JaxprEqn, operands: list[Any]) -> Any:
     name, params = eqn.primitive.name, eqn.params
     if refused := _refused(eqn):
         raise Refusal(*refused)
-    if name in _WRAPPERS:
-        return evaluate(params[_WRAPPERS[name]], *operands)
+    if name in CALLS and name not in _CONTROL:
+        return evaluate(params[CALLS[name]], *operands)
     if _is_joint(eqn):
         return evaluate(jax.make_jaxpr(partial(_loops.fold, **params))(*map(_array, eqn.invars)), *operands)
     if name in _CONTROL and any(map(_needs_rule, [eqn, *_inner(eqn)])):
@@ -147,17 +138,13 @@ def _while(*operands: Any, cond_jaxpr: Any, body_jaxpr: Any, cond_nconsts: int, 
 
 
 def _scan(*operands: Any, jaxpr: Any, length: int, **params: Any) -> list[Any]:
-    if "ft_in" in params:  # newer JAX
-        num_consts, num_carry, _ = (len(group) for group in params["ft_in"].unpack())
-    else:
-        num_consts, num_carry = params["num_consts"], params["num_carry"]
-    start = num_consts + num_carry
+    constants, carry, xs = scan_groups(operands, params)
+    num_carry = len(carry)
 
     def body(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
-        results = evaluate(jaxpr, *operands[:num_consts], *carry, *xs)
+        results = evaluate(jaxpr, *constants, *carry, *xs)
         return results[:num_carry], results[num_carry:]
 
-    carry, xs = list(operands[num_consts:start]), list(operands[start:])
     if _loops.stacks_much(jaxpr.out_avals[num_carry:], length):
         carry, ys = _loops.scan_in_place(body, carry, xs, length, params["reverse"])
     else:
@@ -166,14 +153,9 @@ def _scan(*operands: Any, jaxpr: Any, length: int, **params: Any) -> list[Any]:
     return [*carry, *ys]
 
 
-def _linear_solve(*operands: Any, const_lengths: Any, jaxprs: Any) -> list[Any]:
-    start = const_lengths.matvec + const_lengths.vecmat
-    return evaluate(jaxprs.solve, *operands[start : start + const_lengths.solve], *operands[sum(const_lengths) :])
-
-
 _CONTROL: dict[str, Callable[..., list[Any]]] = {
     "cond": _cond,
-    "custom_linear_solve": _linear_solve,
+    "custom_linear_solve": lambda *operands, **params: evaluate(*linear_solve(operands, **params)),
     "jit": _jit,
     "scan": _scan,
     "while": _while,

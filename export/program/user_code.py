@@ -26,7 +26,7 @@ def blamed(inputs: Mapping[str, Array]) -> Iterator[None]:
     """Turn a failure of the user's code under tracing into a message that has their line."""
     try:
         yield
-    except PinnionError:
+    except (PinnionError, Warning):
         raise
     except Exception as error:
         frames = reversed(traceback.extract_tb(error.__traceback__))

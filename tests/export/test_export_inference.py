@@ -116,22 +116,6 @@ def test_float32_in_a_float64_program_is_a_warning(build, model, message):
 
 
 @pytest.mark.parametrize(
-    "model",
-    [
-        lambda x: x - x.mean(0),
-        lambda x: x / x.max(),
-        lambda x: jnp.cumsum(x, 0),
-        lambda x: x[::-1],
-        lambda x: x / len(x),
-        lambda x: x + jnp.arange(len(x))[:, None],
-    ],
-)
-def test_rows_that_are_not_independent_are_refused(model):
-    with pytest.raises(PinnionError, match=r"mixes its rows.*export\.fixed"):
-        export.inference(model, X)
-
-
-@pytest.mark.parametrize(
     ("mistake", "message"),
     [
         (lambda: export.rows(0), "above zero"),

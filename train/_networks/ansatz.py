@@ -11,6 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from pinnion.export.independence import require_independent_rows
+from pinnion.export.program.user_code import blamed
+from pinnion.runtime.format.manifest import Array
 from pinnion.runtime.format.slots import PARAMS
 from pinnion.train._problems.regions import Constants, JetRegion, Operator, Scales, System, derivative
 
@@ -45,7 +48,19 @@ class Ansatz:
         groups = {NETWORK: self.network.weights, UNKNOWNS: system.unknowns, PARAMETERS: system.parameters}
         self.state = {prefix + name: self.cast(v) for prefix, group in groups.items() for name, v in group.items()}
         self.trained = sorted(name for name in self.state if not name.startswith(PARAMETERS))
+        self._require_independent_points()
         self._warn_of_kinks()
+
+    def _require_independent_points(self) -> None:
+        weights = {name: array for name, array in self.state.items() if name.startswith(NETWORK)}
+
+        def network(state: Weights, x: jax.Array) -> jax.Array:
+            return self.network({name.removeprefix(NETWORK): array for name, array in state.items()}, x)
+
+        points = Array((len(self.system.box),), self.dtype.name, rows=True)
+        remedy = "A PINN's network must take each point by itself. To normalise, use LayerNorm or fixed scales"
+        with blamed({"x": points}):
+            require_independent_rows(network, weights, [points], "The network", derivatives=True, remedy=remedy)
 
     def cast(self, array: np.ndarray) -> np.ndarray:
         """In the program's precision, unless it holds whole numbers."""
