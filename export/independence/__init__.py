@@ -1,15 +1,15 @@
 """Refusing a function whose rows are not independent. Rows run in tiles, so its answers would depend on the tiling.
 
-The function is traced for two numbers of rows, and `_proof` finds, for each element of its results, which rows it came
-from and how it was made. The rows are independent if each comes from itself alone, and if all, in both traces, are made
-in the same way: so that neither a row's place nor their number counts.
+The function is traced for three numbers of rows, and `_proof` finds, for each element of its results, which rows it
+came from and how it was made. The rows are independent if each comes from itself alone, and if all, in every trace, are
+made in the same way: so that neither a row's place nor their number counts.
 """
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -26,17 +26,11 @@ from ._trials import shows_mixing
 
 __all__ = ["require_independent_rows"]
 
-_COUNTS = 13, 11  # primes, so that few other axes look like the rows
+_COUNTS = 13, 37, 1  # of rows; primes, so that few other axes look like the rows
 _FIXED = (
-    "`rows` inputs run in tiles, so declare them with export.fixed(n, ...), or compute what the rows share outside "
-    "and pass it in"
+    "`rows` inputs run in tiles, so keep to each row's own axes, compute what the rows share outside and pass it in, "
+    "or declare the inputs with export.fixed(n, ...)"
 )
-
-
-class _Finding(NamedTuple):
-    proof: Proof
-    mixing: Operation | None
-    recipes: list[np.ndarray | None]
 
 
 def require_independent_rows(
@@ -54,39 +48,34 @@ def require_independent_rows(
     With `noisy`, each row will be given random numbers of its own. With `derivatives`, custom ones are followed too.
     """
 
-    def shapes(rows: int) -> list[jax.ShapeDtypeStruct]:
-        return [jax.ShapeDtypeStruct(array.full_shape(rows), array.dtype) for array in arrays]
+    def refusal(fault: str) -> PinnionError:
+        return PinnionError(f"{what} mixes its rows{fault}. {remedy}.")
 
-    def refusal(culprit: Operation | None) -> PinnionError:
-        where = f"{users_line(culprit.lines)}, in `{culprit.name}`" if culprit and culprit.name else ""
-        return PinnionError(
-            f"{what} mixes its rows{where}: one row's result depends on the others, on their number or on its place, "
-            f"as under batch normalisation or a mean over axis 0. {remedy}."
-        )
+    def through(culprit: Operation | None) -> str:
+        where = f"{users_line(culprit.lines)}, in `{culprit.name}`" if culprit else ""
+        return f"{where}: one row's result depends on the others, as under batch normalisation or a mean over axis 0"
 
-    findings, sizes = [], set()
+    doubt, shapes, recipes = None, set(), []
     for rows in _COUNTS:
-        traced = jax.make_jaxpr(function)(dict(state), *shapes(rows))
-        findings.append(found := _follow(traced, state, arrays, Proof(rows, noisy, derivatives), rows))
-        sizes.add(tuple(aval.shape[1:] for aval in traced.out_avals))
-        if found.mixing and not found.proof.loose:
-            raise refusal(found.mixing)
-    sizes.add(tuple(each.shape[1:] for each in jax.tree.leaves(jax.eval_shape(function, dict(state), *shapes(1)))))
-    if len(sizes) > 1:
-        raise PinnionError(
-            f"{what} mixes its rows: the shape of one row's result changes with their number, as under `squeeze` "
-            f"with no axis. {remedy}."
-        )
+        inputs = (jax.ShapeDtypeStruct(array.full_shape(rows), array.dtype) for array in arrays)
+        proof = Proof(rows, noisy, derivatives)
+        results = _follow(jax.make_jaxpr(function)(dict(state), *inputs), state, arrays, proof, rows)
+        shapes.add(tuple(result.shape[1:] if result.shape[:1] == (rows,) else None for result in results))
+        if len(shapes) > 1:
+            raise refusal(": the shape of a row's result changes with their number, as under `squeeze` with no axis")
+        if wrong := [result for result in results if not result.is_from(Origins.of_rows("", result.shape))]:
+            raise refusal(through(culprit_of(wrong)))
+        doubt = doubt or proof.doubt
+        recipes.append([result.one_recipe() for result in results])
 
-    pairs = zip(*(each.recipes for each in findings), strict=True)
-    if not (found.mixing or found.proof.doubt) and all(a is not None and np.array_equal(a, b) for a, b in pairs):
+    alike = all(a is not None and all(np.array_equal(a, b) for b in rest) for a, *rest in zip(*recipes, strict=True))
+    if alike and not doubt:
         return
     if shows_mixing(function, state, arrays, noisy):
-        raise refusal(found.mixing or found.proof.loose)
-    cause = found.proof.doubt or found.proof.loose
-    where = f"`{cause.name}`{users_line(cause.lines)}" if cause and cause.name else "its use of the number of rows"
+        raise refusal(through(doubt) if doubt else ": a row's result depends on their number, or on its place")
+    cause = f"`{doubt.name}`{users_line(doubt.lines)}" if doubt else "its use of their number or places"
     warnings.warn(
-        f"{what} may mix its rows: {where} leaves their independence unproven, though no trial showed mixing. "
+        f"{what} may mix its rows: {cause} leaves their independence unproven, though no trial showed mixing. "
         "If they do mix, the answers will be wrong. Code for one row, under jax.vmap, can mostly be proven.",
         stacklevel=2,
     )
@@ -94,14 +83,11 @@ def require_independent_rows(
 
 def _follow(
     traced: ClosedJaxpr, state: Mapping[str, np.ndarray], arrays: Sequence[Array], proof: Proof, rows: int
-) -> _Finding:
+) -> list[Origins]:
     def unknown(name: str, shape: tuple[int, ...]) -> Origins:
         return Origins.common(hashed(name), shape).differing_along(range(len(shape)))
 
     given = [unknown(name, state[name].shape) for name in sorted(state)]
     given += [(Origins.of_rows if a.rows else unknown)(str(n), a.full_shape(rows)) for n, a in enumerate(arrays)]
     needed = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)[0]
-    results = proof.run(ClosedJaxpr(needed, traced.consts), *given)
-    wrong = [result for result in results if not result.is_from(Origins.of_rows("", result.shape))]
-    mixing = (culprit_of(wrong) or Operation("", ())) if wrong else None
-    return _Finding(proof, mixing, [result.one_recipe() for result in results])
+    return proof.run(ClosedJaxpr(needed, traced.consts), *given)

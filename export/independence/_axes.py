@@ -22,6 +22,7 @@ ELEMENTWISE = frozenset(_ELEMENTWISE.split())
 # Each of these adds axes at the end, or takes them from there.
 _TRAILING = ("bitcast_convert_type", *(f"random_{n}" for n in ("bits", "clone", "seed", "split", "unwrap", "wrap")))
 
+_UNSET = ("empty", "empty2")
 _OF_MATRICES = ("cholesky", "eig", "eigh", "hessenberg", "lu", "lu_pivots_to_permutation", "qr", "schur", "svd")
 
 
@@ -78,7 +79,7 @@ def kept_axes(eqn: JaxprEqn) -> list[Kept] | None:
     def all_but(*axes: int) -> list[Kept]:
         return alike(axis for axis in range(rank) if axis not in axes)
 
-    if name in ELEMENTWISE or name in _TRAILING or name in ("empty", "empty2", "iota", "platform_index"):
+    if name in ELEMENTWISE or name in _TRAILING or name in (*_UNSET, "iota", "platform_index"):
         return alike(range(len(result)))
     if "window_dimensions" in params:
         sizes = (params.get(key, [1] * rank) for key in ("window_dimensions", "window_strides", "base_dilation"))
@@ -102,6 +103,23 @@ def kept_axes(eqn: JaxprEqn) -> list[Kept] | None:
     return rule(*shapes, result, **params) if rule else None
 
 
+def worked_axes(eqn: JaxprEqn, kept: list[Kept], rank: int) -> list[int]:
+    """Those of a result along which its elements are made in different ways."""
+    name = eqn.primitive.name
+    if name == "iota":
+        return [eqn.params["dimension"]]
+    if name in ELEMENTWISE or name in _UNSET:
+        return []
+    deciding = kept[1:] if name.startswith(("scatter", "dynamic_update_slice")) else kept
+    return _others(rank, [axis for axes in deciding for axis in axes.values()])
+
+
+def indices(name: str) -> slice:
+    """Which of a primitive's operands say where it reads or writes."""
+    places = {"gather": (1, 2), "scatter": (1, 2), "dynamic_slice": (1, None), "dynamic_update_slice": (2, None)}
+    return slice(*places.get(name.partition("-")[0], (0, 0)))
+
+
 _UNTOUCHED = 1, 1, 1, (0, 0)  # a window's size, its stride, the operand's dilation, and the padding
 
 
@@ -120,9 +138,9 @@ def _convolution(_: Shape, kernel: Shape, __: Shape, *, dimension_numbers: Any, 
     return [{given[axis]: made[axis] for axis in kept}, {weights[0]: made[1]}]
 
 
-def _gather(operand: Shape, indices: Shape, result: Shape, *, dimension_numbers: Any, **_: Any) -> list[Kept]:
+def _gather(operand: Shape, starts: Shape, result: Shape, *, dimension_numbers: Any, **_: Any) -> list[Kept]:
     numbers = dimension_numbers
-    by_index = _onto(range(len(indices) - 1), _others(len(result), numbers.offset_dims))
+    by_index = _onto(range(len(starts) - 1), _others(len(result), numbers.offset_dims))
     window = _onto(
         _others(len(operand), [*numbers.collapsed_slice_dims, *numbers.operand_batching_dims]), numbers.offset_dims
     )

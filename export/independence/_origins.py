@@ -29,6 +29,7 @@ class Origins:
     last: np.ndarray
     recipe: np.ndarray  # a hash of the operations and constants that made it, in which all rows count as the same
     culprit: Operation | None = None  # the first to take an element from one row to another
+    counted: bool = False  # whether it comes from counting the rows, as a mask or an index that keeps them apart does
 
     @staticmethod
     def common(recipe: np.ndarray, shape: Sequence[int]) -> Origins:
@@ -64,11 +65,18 @@ class Origins:
     @property
     def row_axes(self) -> list[int]:
         """The axes along which the row changes."""
-        return [axis for axis, size in enumerate(_least(self.last).shape) if size > 1]
+        first, last = _least(self.first), _least(self.last)
+        varying = [axis for axis, size in enumerate(last.shape) if size > 1]
+        return [axis for axis in varying if (first.min(axis) < last.max(axis)).any()]
+
+    @property
+    def digest(self) -> str:
+        """Of all its recipes, however many elements have each."""
+        return str(zlib.crc32(np.unique(_stored(self.recipe)).tobytes()))
 
     def map(self, function: Callable[[np.ndarray], np.ndarray]) -> Origins:
         first, last, recipe = map(function, self.parts)
-        return Origins(first, last, recipe, self.culprit)
+        return replace(self, first=first, last=last, recipe=recipe)
 
     def to(self, shape: Sequence[int]) -> Origins:
         return self.map(lambda part: np.broadcast_to(part, shape))
@@ -82,7 +90,8 @@ class Origins:
             first, last = first.min(gone, initial=_NO_ROW.max), last.max(gone, initial=_NO_ROW.min)
             copies = math.prod(self.shape[axis] // max(recipe.shape[axis], 1) for axis in gone) % 2**32
             recipe = np.multiply(_stirred(recipe).sum(gone, np.uint32), np.uint32(copies))
-        return Origins(first, last, recipe, self.culprit).map(lambda part: np.expand_dims(part.transpose(order), new))
+        left = replace(self, first=first, last=last, recipe=recipe)
+        return left.map(lambda part: np.expand_dims(part.transpose(order), new))
 
     def differing_along(self, axes: Iterable[int]) -> Origins:
         recipe = _stored(self.recipe)
@@ -94,9 +103,13 @@ class Origins:
         same_rows = all(np.all(_stored(a) == _stored(b)) for a, b in zip(self.parts[:2], earlier.parts, strict=False))
         return same_rows and _least(self.recipe).shape == _least(earlier.recipe).shape
 
+    def spread_within_rows(self) -> Origins:
+        return self.keeping({axis: axis for axis in self.row_axes}, len(self.shape)).to(self.shape)
+
     def is_from(self, rows: Origins) -> bool:
-        """Whether each element depends on no row but that of the same element of `rows`."""
-        return bool(np.all((_stored(self.first) >= _stored(rows.first)) & (_stored(self.last) <= _stored(rows.last))))
+        """Whether each element depends on no row but that of the same element of `rows`, where that has one."""
+        first, last = _stored(rows.first), _stored(rows.last)
+        return bool(np.all((first > last) | ((_stored(self.first) >= first) & (_stored(self.last) <= last))))
 
     def one_recipe(self) -> np.ndarray | None:
         """That of a row, if all along the first axis have the same."""
@@ -110,18 +123,22 @@ def combined(how: str, operands: Sequence[Origins], shape: Sequence[int]) -> Ori
     for operand in operands:
         first, last = np.minimum(first, _stored(operand.first)), np.maximum(last, _stored(operand.last))
         recipe = _stirred(np.add(recipe, _stored(operand.recipe)))
-    return Origins(first, last, recipe, culprit_of(operands)).map(_least).to(shape)
+    return Origins(first, last, recipe, *_inherited(operands)).map(_least).to(shape)
 
 
 def moved(move: Callable[..., Sequence[np.ndarray]], operands: Sequence[Origins]) -> list[Origins]:
     """Of the arrays that `move` makes by rearranging the operands' elements."""
     parts = (move(*each) for each in zip(*(operand.parts for operand in operands), strict=True))
-    return [Origins(first, last, recipe, culprit_of(operands)) for first, last, recipe in zip(*parts, strict=True)]
+    return [Origins(first, last, recipe, *_inherited(operands)) for first, last, recipe in zip(*parts, strict=True)]
 
 
 def culprit_of(operands: Iterable[Origins]) -> Operation | None:
     suspects = sorted((operand for operand in operands if operand.culprit), key=lambda operand: not operand.is_mixed)
     return suspects[0].culprit if suspects else None
+
+
+def _inherited(operands: Sequence[Origins]) -> tuple[Operation | None, bool]:
+    return culprit_of(operands), any(operand.counted for operand in operands)
 
 
 def hashed(text: str) -> np.ndarray:

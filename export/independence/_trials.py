@@ -42,10 +42,12 @@ def shows_mixing(
                     old, new = (each[np.isfinite(old) & np.isfinite(new)] for each in (old, new))
                 if largest_error(new, old) > rounding(old) / 16:
                     return True
+        if noisy or size != 1:
+            return False
         # Another number of rows is other code, with other rounding. The check vectors catch smaller errors.
-        alone = [run(weights, 1, itemgetter([row])) for row in range(SAMPLE_ROWS * (size == 1 and not noisy))]
+        alone = [run(weights, 1, itemgetter([row])) for row in range(SAMPLE_ROWS)]
         together = map(np.concatenate, zip(*alone, strict=True))
-        return any(largest_error(new, old) > 1000 * rounding(old) for old, new in zip(before, together, strict=False))
+        return any(largest_error(new, old) > 1000 * rounding(old) for old, new in zip(before, together, strict=True))
 
     jaxprs = nested(compiled.trace(dict(state), *inputs).jaxpr)
     if any(eqn.primitive.name == "while" for jaxpr, _ in jaxprs for eqn in jaxpr.eqns):

@@ -72,11 +72,17 @@ INDEPENDENT = {
     "a gradient": jax.grad(lambda x: jnp.sum(jax.checkpoint(relu)(x @ W) ** 2)),
     "a Hessian": lambda x: jax.vmap(jax.hessian(lambda x: jnp.tanh(x @ W).sum()))(x)[:, 0],
     "noise from the row": jax.vmap(lambda x: jax.random.normal(jax.random.key(x[0].astype(int)), [6])),
+    "a table of 1001": lambda x: jnp.interp(x, np.linspace(0, 1, 1001), np.linspace(0, 1, 1001) ** 2),
+    "a stencil from rest": lambda x: lax.fori_loop(
+        0, 9999, lambda _, u: jnp.roll(u, 1, 1).at[:, :6].add(x), jnp.zeros((len(x), 2000))
+    )[:, -6:],
+    "an empty product": lambda x: x + (x[:, :0] @ np.zeros((0, 13), "f"))[:, :6],
     "an unused sum": lambda x: (x.sum(), x)[1],
 }
 
 # No ordinary value switches most of these on.
 MIXING = {
+    "beside counted labels": lambda x: x[jnp.arange(len(x)), x.argmax(1)][:, None] * x / (x > -900).mean(),
     "a maximum": lambda u: u / jnp.maximum(1, jnp.abs(u).max() / 10),
     "NaN filled in": lambda x: jnp.where(jnp.isnan(x), jnp.nanmean(x, 0), x),
     "any": lambda t: jnp.where(jnp.any(t > 200), t - 273.15, t),
@@ -151,6 +157,9 @@ def test_mixing_that_is_planted_in_a_random_program_is_found(no_trials, seed):
         lambda x: x + jnp.arange(len(x))[:, None],
         lambda x: x + np.linspace(0, 1, len(x), dtype="f")[:, None],
         lambda x: x.at[-1].set(0),
+        lambda x: x / min(len(x), 8),
+        lambda x: x - x.mean(0) if len(x) >= 32 else x,
+        lambda x: lax.fori_loop(0, 9, lambda _, c: (c[0] + c[1], c[1] - c[0] / len(x)), (x, x))[0],
         lambda x: x + jax.random.normal(jax.random.key(0), x.shape),
         lambda x: lax.fori_loop(0, len(x), lambda _, y: 2 * y, x),
         lambda x: x[:, :1].squeeze()[..., None],
@@ -210,6 +219,30 @@ def test_a_custom_derivative_that_mixes_is_refused_only_where_it_is_used(no_tria
     export.inference(model, X, variables=W)
     with pytest.raises(PinnionError, match=r"mixes its rows at .*clipped\(x @ w\).* in `reduce_sum`"):
         export.training(model, lambda model, x: model(x).sum(1), optax.sgd(1), X, {}, variables=W)
+
+
+def test_a_custom_derivative_may_be_given_constants_among_the_rows(no_trials):
+    export.inference(lambda x: jnp.logaddexp(jnp.pad(x, [(0, 0), (1, 0)]), 1), X, derivatives=True)
+
+
+@pytest.mark.parametrize(
+    ("backward", "warnings"), [(lambda g: g / len(g), 1), (lambda g: g.clip(-1, 1), 1), (lambda g: 2 * g, 0)]
+)
+def test_a_custom_derivative_that_depends_on_the_tile_gets_a_warning(recwarn, backward, warnings):
+    changed = jax.custom_vjp(lambda x: x)
+    changed.defvjp(lambda x: (x, None), lambda _, g: (backward(g),))
+    export.training(lambda w, x: changed(x @ changed(w)), lambda f, x: f(x).sum(1), optax.sgd(1), X, {}, variables=W)
+    assert ["may mix its rows" in str(each.message) for each in recwarn] == [True] * warnings
+
+
+def test_the_line_is_that_of_the_mixing_and_not_of_an_earlier_move(no_trials):
+    def model(x):
+        padded = jnp.pad(lax.map(jnp.sin, x), [(0, 0), (1, 1)])
+        slope = padded[:, 2:] - padded[:, :-2]
+        return slope - slope[0]
+
+    with pytest.raises(PinnionError, match=r"`return slope - slope\[0\]`"):
+        export.inference(model, X)
 
 
 @pytest.mark.parametrize(

@@ -68,11 +68,11 @@ def into_launches(block: Block, gpu: Gpu, given: set[Storage]) -> None:
         if latest and not (all(follows(step, other) for other in latest) and fit(chain)):
             launches[step], chain = launches[step] + 1, {step}
         chains |= dict.fromkeys(chain, chain)
-    users, block.steps = users_of(steps), []
+    users, places, block.steps = users_of(steps), {step: place for place, step in enumerate(steps)}, []
     for number in sorted(set(launches.values())):
         jobs: list[Step] = []
         for step in (step for step in steps if launches[step] == number):
-            body = Block([other for other in steps if other in chains[step]])
+            body = Block(sorted(chains[step], key=places.__getitem__))
             if step is not body.steps[0]:
                 continue
             if step in small:
