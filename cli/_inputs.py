@@ -24,7 +24,8 @@ def read_inputs(path: Path, manifest: Manifest, entry: str, columns: Sequence[st
     if [len(names) for names in labels.values()] == [len(coordinates)]:
         labels = dict.fromkeys(inputs, coordinates)
     table = open_table(path, columns or [label for names in labels.values() for label in names])
-    arrays = _select(table, labels, columns)
+    outputs = [*manifest.entries["predict"].outputs, *manifest.metadata.get("fields", ())]
+    arrays = _select(table, labels, columns, table.series([*inputs, *coordinates], outputs))
     return {name: _conform(arrays[name], array, f"{path}: '{name}'") for name, array in inputs.items()}
 
 
@@ -38,8 +39,11 @@ def column_names(name: str, shape: Sequence[int], first: int = 0) -> list[str]:
     return [name] if width == 1 else [f"{name}{index + first}" for index in range(width)]
 
 
-def _select(table: Table, labels: Mapping[str, Sequence[str]], columns: Sequence[str] | None) -> dict[str, np.ndarray]:
-    if columns is None and table.array is not None and len(labels) == 1:
+def _select(
+    table: Table, labels: Mapping[str, Sequence[str]], columns: Sequence[str] | None, series: list[int]
+) -> dict[str, np.ndarray]:
+    """`series` are the columns that may stand for a lone input, though they have other names."""
+    if columns is None and table.array is not None and len(labels) == 1 and (table.names is None or series):
         return dict.fromkeys(labels, table.array())
     needed = [label for names in labels.values() for label in names]
     if columns is not None:
@@ -50,7 +54,7 @@ def _select(table: Table, labels: Mapping[str, Sequence[str]], columns: Sequence
         found = {name: _named(table, name, names) for name, names in labels.items()}
         if all(found.values()):
             return {name: _stack(table, found[name]) for name in labels}
-        indices = table.series()
+        indices = series
         if len(labels) > 1 or len(indices) != len(needed):
             raise _mismatch(table, needed, len(labels))
     if len(indices) == len(labels) and any(table.read(index).ndim != 1 for index in indices):
@@ -107,6 +111,9 @@ def _stack(table: Table, indices: Sequence[int]) -> np.ndarray:
     columns = [table.read(index) for index in indices]
     if len(columns) == 1:
         return columns[0]
+    if table.axes and len({table.axes[index] for index in indices}) > 1:
+        axes = " and ".join(dict.fromkeys(f"({', '.join(table.axes[index])})" for index in indices))
+        raise PinnionError(f"{table.path} holds variables along {axes}, which make no rows. Save a list of points.")
     if len({column.shape for column in columns}) > 1 or columns[0].shape[1:] not in ((), (1,)):
         shapes = ", ".join(str(column.shape) for column in columns[:6])
         raise PinnionError(f"{table.path} holds arrays of shapes {shapes}. Give each one number for each row.")

@@ -6,6 +6,7 @@ import importlib
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 
 from ._failures import describe
@@ -17,7 +18,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser().parse_args(argv)
     try:
         # Each command is a module, imported only now, so that it pays for no other command's packages.
-        code = importlib.import_module(f"{__package__}._commands.{options.command}").run(options)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"pinnion: warning: {message}", file=sys.stderr)
+            code = importlib.import_module(f"{__package__}._commands.{options.command}").run(options)
         sys.stdout.flush()
         return code or 0
     except KeyboardInterrupt:

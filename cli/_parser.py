@@ -20,7 +20,7 @@ example:
 _TARGETS = "cpu, cpu:NAME, cuda, cuda:sm_XX, hip, hip:gfxXXX, vulkan, native, native:CPU or inline; may be repeated"
 _KERNELS = ("pinnion", "iree")
 _WHOSE = "whose kernels the cuda and hip targets run"
-_DATA = "a .npy file, a .npz file or a text table"
+_DATA = "a .npy, .npz, NetCDF or HDF5 file, or a text table"
 
 
 class Steps(NamedTuple):
@@ -122,7 +122,9 @@ def _train(sub: argparse.ArgumentParser) -> None:
 
 def _predict(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("input", type=Path, metavar="INPUT", help=_DATA)
-    sub.add_argument("-o", "--output", type=Path, help=".npy, .npz, .csv, .tsv, .txt or .dat (default: CSV, printed)")
+    sub.add_argument(
+        "-o", "--output", type=Path, help=".npy, .npz, .nc, .h5, .csv, .tsv, .txt or .dat (default: CSV, printed)"
+    )
 
 
 def _plot(sub: argparse.ArgumentParser) -> None:

@@ -16,20 +16,22 @@ import numpy as np
 from pinnion.cli._inputs import column_names, read_inputs
 from pinnion.cli._loading import load
 from pinnion.runtime import PinnionError
+from pinnion.runtime.data import netcdf
 from pinnion.runtime.support.files import write_atomically
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".txt": " ", ".dat": " "}
+_NETCDF = (".nc", ".h5", ".hdf5")
 
 
 def run(options: argparse.Namespace) -> None:
     output: Path | None = options.output
     suffix = output.suffix.lower() if output else ".csv"
-    if suffix not in (".npy", ".npz", *_SEPARATORS):
-        raise PinnionError(f"Cannot tell what to write to {output}. End it in .npy, .npz, .csv, .tsv, .txt or .dat.")
+    if suffix not in (known := (".npy", ".npz", *_NETCDF, *_SEPARATORS)):
+        raise PinnionError(f"Cannot tell what to write to {output}. End it in one of {', '.join(known)}.")
     if output and output.exists() and options.input.exists() and output.samefile(options.input):
         raise PinnionError(f"{output} is the input, and would be lost. Give -o another name.")
     net = load(options)
-    names = list(net.manifest.entries["predict"].outputs)
+    names = list(outputs := net.manifest.entries["predict"].outputs)
     if suffix == ".npy" and len(names) > 1:
         raise PinnionError(f"A .npy file holds one array, but the model gives {', '.join(names)}. Use .npz or .csv.")
     result = net(**read_inputs(options.input, net.manifest, "predict", options.columns))
@@ -42,6 +44,8 @@ def run(options: argparse.Namespace) -> None:
         sys.stdout.write(_text(results, ","))
     elif suffix in _SEPARATORS:
         write_atomically(output, _text(results, _SEPARATORS[suffix]).encode())
+    elif suffix in _NETCDF:
+        write_atomically(output, netcdf.dumped(results, any(array.rows for array in outputs.values())))
     else:
         write_atomically(output, _npy(*results.values()) if suffix == ".npy" else _npz(results))
 
@@ -73,6 +77,7 @@ def _text(results: Mapping[str, np.ndarray], separator: str) -> str:
     text = io.StringIO()
     text.write("# " if separator == " " else "")  # as numpy.loadtxt and gnuplot expect
     writer = csv.writer(text, delimiter=separator, lineterminator="\n")
-    writer.writerow(label for label, _ in columns)
+    # A spreadsheet would take these for formulas.
+    writer.writerow(f"'{label}" if label.lstrip().startswith(tuple("=+-@")) else label for label, _ in columns)
     writer.writerows(zip(*(column.astype(str).tolist() for _, column in columns), strict=True))
     return text.getvalue()

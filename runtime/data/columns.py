@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +23,7 @@ class Table:
     read: Callable[[int], np.ndarray]
     array: Callable[[], np.ndarray] | None = None  # for a file of one array: that array, in its own shape
     header_line: int | None = None
+    axes: Sequence[tuple[str, ...]] | None = None  # for a file that names each column's dimensions
 
     @property
     def place(self) -> str:
@@ -53,13 +54,20 @@ class Table:
     def numeric_names(self) -> dict[int, str]:
         return {index: self.names[index] for index in self.numeric if self.names and self.names[index]}
 
-    def series(self) -> list[int]:
-        """The named numeric columns, if only one order makes sense: there is one, or they are a1, a2, ... Else none."""
-        names = self.numeric_names
+    def series(self, inputs: Iterable[str], outputs: Iterable[str]) -> list[int]:
+        """The named numeric columns, if only one order makes sense: there is one, or they are a1, a2, ... Else none.
+
+        Nor any if they contradict a model's names: they are its outputs', or an input's with other numbers.
+        """
+        names = {index: plain(name).casefold() for index, name in self.numeric_names.items()}
+        parts = {index: found for index, name in names.items() if (found := re.fullmatch(r"(\D*)(\d+)", name))}
+        stems, numbers = {m[1] for m in parts.values()}, {int(m[2]): index for index, m in parts.items()}
+        own, others = ({plain(name).casefold() for name in group} for group in (inputs, outputs))
+        counted = sorted(numbers) in ([*range(len(names))], [*range(1, len(names) + 1)])
+        if {*stems, *names.values()} & (others - own) or (stems & own and not counted):
+            return []
         if len(names) == 1:
             return list(names)
-        parts = {i: m for i, name in names.items() if (m := re.fullmatch(r"(\D*)(\d+)", plain(name).casefold()))}
-        stems, numbers = {m[1] for m in parts.values()}, {int(m[2]): index for index, m in parts.items()}
         return [numbers[number] for number in sorted(numbers)] if len(stems) == 1 and len(numbers) == len(names) else []
 
 
@@ -88,3 +96,13 @@ def plain(name: str) -> str:
 def listed(names: Sequence[str]) -> str:
     quoted = [f"'{name}'" for name in names]
     return ", ".join(quoted if len(quoted) <= 12 else [*quoted[:10], "...", quoted[-1]])
+
+
+def checked(array: np.ndarray, place: str) -> np.ndarray:
+    if array.dtype.kind not in "biufc":
+        held = "pickled objects" if array.dtype == object else array.dtype
+        raise PinnionError(f"{place} holds {held}, not numbers. Save it as numbers.")
+    if not (finite := np.isfinite(array)).all():
+        where = tuple(int(axis) for axis in np.argwhere(~finite)[0])
+        raise PinnionError(f"{place} holds {array[where]} at index {list(where)}. Fill it in, or leave that row out.")
+    return np.asarray(array, array.dtype.newbyteorder("="), order="C")

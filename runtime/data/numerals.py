@@ -16,6 +16,7 @@ _REAL = re.compile(r"([+-]?(?:\d+[.,]\d*|[.,]\d+|\d+(?![+-])))(?:[edq]([+-]?\d+)
 _FORTRAN_COMPLEX = re.compile(r"\(\s*([^,\s]*\.[^,\s]*)\s*,\s*([^,\s]*\.[^,\s]*)\s*\)")
 _COMPLEX = re.compile(r"\(?[\d.eE+-]*[\d.][ij]\)?", re.ASCII)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,' ]\d{3})+([.,]\d+)?")
+REPEATED = re.compile(r"[1-9]\d*\*[+-]?[\d.]+(?:[edq][+-]?\d+)?", re.I | re.ASCII)  # Fortran's 3*1.0
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _ORDINARY = re.compile(r"[0-9eE+.\n-]*")
 _TO_PYTHON = str.maketrans(",dD\N{MINUS SIGN}", ".ee-")
@@ -70,7 +71,7 @@ def _fault(cell: str) -> str:
         return f"{shown} has a thousands separator. Save the numbers without one."
     if is_value(cell):
         return f"{shown} is not a finite number. Fill it in, or delete the row."
-    return f"{shown} is not a number. Correct it, or put # before the line if it is not data."
+    return f"{shown} is not a number. Correct it, or put '# ' before the line if it is not data."
 
 
 def check_decimal_mark(columns: Sequence[Sequence[str]], lines: Sequence[int], path: str, semicolons: bool) -> None:

@@ -1,4 +1,4 @@
-"""Users' data: `.npy`, `.npz` and text tables, read rightly or refused with the cause."""
+"""Users' data: NumPy's files, NetCDF, HDF5 and text tables, read rightly or refused with the cause."""
 
 from __future__ import annotations
 
@@ -7,19 +7,18 @@ import io
 import os
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from pinnion.runtime.support.errors import PinnionError
 
-from .columns import Table
+from . import netcdf
+from .columns import Table, checked
 
 _OTHER_FORMATS = {
-    b"\x89HDF": "an HDF5 or NetCDF file",
-    b"CDF\x01": "a NetCDF file",
-    b"CDF\x02": "a NetCDF file",
     b"MATLAB 5": "a MATLAB file",
     b"MATLAB 7": "a MATLAB file",
     b"PAR1": "a Parquet file",
@@ -29,7 +28,7 @@ _CONVERT = "Save the data as CSV, or with numpy.savez."
 
 
 def read_table(path: str | os.PathLike[str], columns: Sequence[object] | None = None) -> dict[str, np.ndarray]:
-    """Read a `.npy` file, a `.npz` file or a text table, as a dict of columns by name.
+    """Read a `.npy`, `.npz`, NetCDF or HDF5 file, or a text table, as a dict of columns by name.
 
     `columns` gives the names that you want, as strings or SymPy symbols. The file may have them in any order or letter
     case, with units in brackets, and among others. A file that names no columns must have exactly these, in this order.
@@ -58,6 +57,8 @@ def open_table(path: str | os.PathLike[str], expected: Sequence[str] = ()) -> Ta
         raise PinnionError(f"Cannot read {path}: {cause}. Check the path, or copy the file again.") from None
     if data.startswith((b"\x93NUMPY", b"PK\x03\x04")):
         return _from_arrays(str(path), _load_arrays(str(path), data))
+    if data.startswith(netcdf.MAGIC):
+        return netcdf.parse(str(path), data)
     for magic, kind in _OTHER_FORMATS.items():
         if data.startswith(magic):
             raise PinnionError(f"{path} is {kind}, which pinnion does not read. {_CONVERT}")
@@ -71,13 +72,21 @@ def open_table(path: str | os.PathLike[str], expected: Sequence[str] = ()) -> Ta
 
 
 def _load_arrays(path: str, data: bytes) -> dict[str, np.ndarray]:
-    """By name, where "arr_0", "arr_1", ... are the arrays that were saved without one."""
+    """By name, where "arr_0", "arr_1", ... were saved without one. What is pickled is not opened, and comes empty."""
+
+    def unless_pickled(load: Callable[..., Any], source: Any) -> Any:
+        try:
+            return load(source)
+        except ValueError as error:
+            if "allow_pickle" not in str(error):
+                raise
+            return np.empty(0, object)
+
     try:
-        loaded = np.load(io.BytesIO(data), allow_pickle=False)
-        arrays = {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+        loaded = unless_pickled(np.load, io.BytesIO(data))
+        single = isinstance(loaded, np.ndarray)
+        arrays = {"arr_0": loaded} if single else {name: unless_pickled(loaded.get, name) for name in loaded.files}
     except (ValueError, OSError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        if "allow_pickle" in str(error):
-            raise PinnionError(f"{path} holds pickled Python objects. Save plain numeric arrays instead.") from None
         raise PinnionError(f"{path} is damaged ({error}). Save or copy it again.") from None
     if not all(isinstance(array, np.ndarray) for array in arrays.values()):
         raise PinnionError(f"{path} is a spreadsheet or another archive, which pinnion does not read. {_CONVERT}")
@@ -94,18 +103,9 @@ def _from_arrays(path: str, arrays: dict[str, np.ndarray]) -> Table:
         columns = list(whole.T)
 
     def read(index: int) -> np.ndarray:
-        return _checked(columns[index], f"{path}, " + (f"array '{names[index]}'" if names else f"column {index + 1}"))
+        return checked(columns[index], f"{path}, " + (f"array '{names[index]}'" if names else f"column {index + 1}"))
 
     numeric = [index for index, column in enumerate(columns) if column.dtype.kind in "biufc"]
     if not numeric:
-        raise PinnionError(f"{path} holds no numbers. Save numeric arrays in it.")
-    return Table(path, names, len(columns), numeric, read, None if whole is None else lambda: _checked(whole, path))
-
-
-def _checked(array: np.ndarray, place: str) -> np.ndarray:
-    if array.dtype.kind not in "biufc":
-        raise PinnionError(f"{place} holds {array.dtype}, not numbers. Save it as numbers.")
-    if not (finite := np.isfinite(array)).all():
-        where = tuple(int(axis) for axis in np.argwhere(~finite)[0])
-        raise PinnionError(f"{place} holds {array[where]} at index {list(where)}. Fill it in, or leave that row out.")
-    return np.asarray(array, array.dtype.newbyteorder("="), order="C")
+        raise PinnionError(f"{path} holds no numbers, only text or pickled objects. Save numeric arrays in it.")
+    return Table(path, names, len(columns), numeric, read, None if whole is None else lambda: checked(whole, path))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import csv
 import re
+import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -35,12 +36,13 @@ class _Line(NamedTuple):
 
 
 def parse(path: str, data: bytes, expected: Sequence[str]) -> Table:
-    lines = _lines(_decode(path, data)) if data else []
+    written = re.split(r"\r\n?|\n", _decode(path, data)) if data else []
+    lines = _lines(written)
     content = [line for line in lines if not line.comment]
     separator = _separator(content)
     record = _first_record(path, content, separator)
     preamble = lines[: lines.index(record)]
-    header, names = _header(preamble, _split(record.text, separator), separator, expected)
+    header, names = _header(preamble, record.text, separator, expected)
     start = _start(preamble, header, record, separator)
     if header is None:
         _refuse_lost_header(path, [line for line in preamble if line.number < start.number], start, separator, expected)
@@ -58,6 +60,13 @@ def parse(path: str, data: bytes, expected: Sequence[str]) -> Table:
         names = names[: len(columns)]
     numeric = [index for index, cells in enumerate(columns) if any(map(is_value, cells))]
     numerals.check_decimal_mark([columns[index] for index in numeric], numbers, path, separator == ";")
+    skipped = sorted({*range(1, len(written) + 1)} - {*numbers, header.number if header else 0})
+    doubts = list(_doubts([(n, written[n - 1]) for n in skipped], header, numbers[0], rows[0], separator))
+    if names is None and len(rows) > 1 and len(rows[0]) > 1 and rows[0] == [*map(str, range(len(rows[0])))]:
+        doubts.insert(0, f"line {numbers[0]} is read as data, but could be the columns' numbers. If so, delete it")
+    if doubts:
+        more = f" ({len(doubts) - 1} more like it)" if len(doubts) > 1 else ""
+        warnings.warn(f"{path}, {doubts[0]}{more}.", stacklevel=4)
 
     def read(index: int) -> np.ndarray:
         column = f"'{names[index]}'" if names and names[index] else str(index + 1)
@@ -74,9 +83,9 @@ def _decode(path: str, data: bytes) -> str:
     return text.replace("\ufeff", "")
 
 
-def _lines(text: str) -> list[_Line]:
+def _lines(written: Sequence[str]) -> list[_Line]:
     lines = []
-    for count, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+    for count, line in enumerate(written, 1):
         if comment := _COMMENT.match(line):
             line = line[comment.end() :]
         elif "#" in line or "!" in line:
@@ -158,18 +167,20 @@ def _names(text: str, separator: str) -> list[str]:
 
 
 def _header(
-    preamble: Sequence[_Line], row: Sequence[str], separator: str, expected: Sequence[str]
+    preamble: Sequence[_Line], record: str, separator: str, expected: Sequence[str]
 ) -> tuple[_Line | None, list[str] | None]:
     """The line with the most expected names, or else the nearest that could name the columns.
 
     It may be a comment, and have another separator, since `numpy.savetxt` writes it so.
     """
     best: tuple[_Line | None, list[str] | None] = None, None
-    best_rank = (0, False, False, False)
+    best_rank, row = (0, False, False, False), _split(record, separator)
     for line in reversed(preamble):
         for text in dict.fromkeys((line.text, _LABEL.sub("", line.text))):
             for between in dict.fromkeys((separator, ",", ";", "\t", _SPACES)):
                 names = _names(text, between)
+                if text.startswith('"') and record.startswith('"') and len(names) + 1 == len(row):
+                    names = ["", *names]  # R does not name its column of row names
                 if not _fits(names, row) or any(name.endswith((":", "=")) for name in names):
                     continue
                 known = sum(map(bool, matches(names, expected).values()))
@@ -198,10 +209,10 @@ def _start(preamble: Sequence[_Line], header: _Line | None, record: _Line, separ
                 return line
         elif header is not None and not header.comment:
             units = [cell for cell, below in zip(cells, row, strict=False) if is_value(below)]
-            if _is_data(cells) or not (units_may_follow and any(unit.strip("-?") for unit in units)):
+            if _is_data(cells) or not (units_may_follow and any(unit.strip("?") for unit in units)):
                 return line
             units_may_follow = False
-        elif _is_data(cells) and (_fits(cells, row) or is_value(cells[0])):
+        elif _is_data(cells) and (_fits(cells, row) or is_value(cells[0]) or numerals.REPEATED.fullmatch(cells[0])):
             return line
     return record
 
@@ -221,6 +232,22 @@ def _refuse_lost_header(
                 f"{_filled(_split(start.text, separator))} of line {start.number}. "
                 "Give each column one name, or delete the line. Decimal commas need semicolons between columns."
             )
+
+
+def _doubts(
+    skipped: Sequence[tuple[int, str]], header: _Line | None, first: int, row: Sequence[str], separator: str
+) -> Iterator[str]:
+    """Why skipped lines could be data. `row` is the first that is, on the line `first`."""
+    for number, text in skipped:
+        cells, below = _split(text, separator), number > (header.number if header else first - 1)
+        if comment := _COMMENT.match(text):
+            touches = text[comment.end() :][:1].strip()
+            if touches and not is_value(row[0]) and list(map(is_value, cells)) == list(map(is_value, row)):
+                yield f"line {number} is skipped as a comment, but could be a row. If so, rename '{cells[0]}'"
+        elif below and len(cells) == len(row) and text.strip() and all(cell in ("", "-") for cell in cells):
+            yield f"line {number} is skipped as it holds no values, so later rows move up. Fill it in, or delete it"
+        elif not header and re.fullmatch(r"[\s\d.,;+edED-]*\d[\s,;]*", text):
+            yield f"line {number} is skipped as a title, but could be a damaged row. Correct it, or put '# ' before it"
 
 
 def _numbered_header(path: str, rows: Sequence[list[str]], line: int) -> list[str] | None:
@@ -247,12 +274,16 @@ def _columns(
         model = lines[widths.index(width)]
     for row, line in zip(rows, lines, strict=True):
         if len(row) != width and (len(row) < width or any(row[width:])):
+            if repeated := next(filter(numerals.REPEATED.fullmatch, row), None):
+                raise PinnionError(
+                    f"{path}, line {line} has '{repeated}', a repeat count. Write the file with a format, not with *."
+                )
             raise PinnionError(
                 f"{path}, line {line} has {_filled(row)} column(s), but line {model} has {width}. "
-                "Correct the line, or put # before it if it is not data."
+                "Correct the line, or put '# ' before it if it is not data."
             )
     if label := next(filter(_SUMMARY.fullmatch, rows[-1]), None):
         raise PinnionError(
-            f"{path}, line {lines[-1]} is a summary ('{label}'), not data. Delete it, or put # before it."
+            f"{path}, line {lines[-1]} is a summary ('{label}'), not data. Delete it, or put '# ' before it."
         )
     return list(zip(*rows, strict=False))[:width]

@@ -5,10 +5,12 @@ import shutil
 import sys
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
+import scipy.io
 
-from pinnion import export
+from pinnion import export, runtime
 from support import small_programs
 from support.commands import PINNION, finished, pinnion, refusal, run, started
 
@@ -136,12 +138,14 @@ def test_commands_that_run_an_artifact_need_only_the_runtime(supervised):
         (HEAVY, "plot net", "pip install matplotlib"),
         (HEAVY, "train net --mpi", "pip install mpi4py"),
         ("bs4", "predict net model.py", "pip install beautifulsoup4"),
+        ("netCDF4", "predict net data.nc", "pip install netCDF4"),
         ("safetensors", "devices", "pip install numpy safetensors"),
     ],
 )
 def test_a_missing_package_says_what_to_install(supervised, missing, command, remedy):
     Path("net").symlink_to(supervised)
     Path("model.py").write_text(SCRIPT)
+    scipy.io.netcdf_file("data.nc", "w").close()
     message = run(sys.executable, "-c", WITHOUT, missing, *command.split(), code=1).err
     assert remedy in message and "Traceback" not in message
 
@@ -193,6 +197,8 @@ def test_predict_finds_the_columns(difference, text, options):
     [
         ("lat,lon\n1,5\n", "", "--columns lat,lon"),
         ("x0,x1,x2\n1,5,7\n", "", "--columns"),
+        ("y0,y1\n1,5\n", "", "has 'y0', 'y1', but the model takes 'x0', 'x1'"),
+        ("x0,x2\n1,5\n", "", "has 'x0', 'x2', but the model takes 'x0', 'x1'"),
         ("1 2 3\n", "", "has 3 column(s), but the model takes 2"),
         ("1 2 3\n", "--columns 3-4", "are 1 to 3"),
         ("1 2\n", "--columns a,b", "names no columns"),
@@ -216,6 +222,8 @@ def test_predict_writes_the_same_bits_in_every_format(difference):
     readers = {
         "y.npy": np.load,
         "y.npz": lambda path: np.load(path)["y"],
+        "y.h5": lambda path: h5py.File(path)["y"][:],
+        "y.nc": lambda path: runtime.read_table(path)["y"],
         "y.CSV": lambda path: np.loadtxt(path, np.float32, skiprows=1),
         "y.txt": lambda path: np.loadtxt(path, np.float32),
     }
@@ -226,11 +234,44 @@ def test_predict_writes_the_same_bits_in_every_format(difference):
     assert "has shape (2, 300), but the model takes float32[n, 2]" in refusal("predict", difference, "in.npy")
 
 
+def test_predict_takes_a_lone_array_unless_its_name_says_otherwise(difference):
+    for name in ("x", "features"):
+        np.savez("in.npz", **{name: [[5, 1]]})
+        assert pinnion("predict", difference, "in.npz").out == "y\n3.0\n"
+    np.savez("in.npz", y=[[5, 1]])
+    assert "has 'y', but the model takes" in refusal("predict", difference, "in.npz")
+
+
+def test_predict_does_not_pair_the_axes_of_a_grid(difference):
+    with scipy.io.netcdf_file("grid.nc", "w") as file:
+        for name in ("x0", "x1"):
+            file.createDimension(name, 2)
+            file.createVariable(name, "f8", [name])[:] = [1, 2]
+    assert "along (x0) and (x1), which make no rows" in refusal("predict", difference, "grid.nc")
+
+
+def test_predict_warns_of_a_skipped_row(difference):
+    Path("in.csv").write_text("x0,x1\n,\n5,1\n")
+    assert pinnion("predict", difference, "in.csv").err.startswith("pinnion: warning: in.csv, line 2 is skipped")
+
+
+def test_a_name_in_a_header_is_never_a_formula(build):
+    np.save("in.npy", [2.0])
+    net = build(export.inference(lambda x: {"=1+1": x}, {"x": export.rows()}), targets=["cpu:host"])
+    assert pinnion("predict", net, "in.npy").out == "'=1+1\n2.0\n"
+    assert "NetCDF cannot hold the output '=1+1'" in refusal("predict", net, "in.npy", "-o", "out.nc")
+
+
 def test_predict_with_several_inputs_and_outputs(several):
     expected = "both0,both1,wave_re,wave_im\n1.5,6.0,0.5,3.0\n"
     Path("in.csv").write_text("Count,speed1,speed0\n3,2,0.5\n")
     np.savez("in.npz", count=[3], speed=[[0.5, 2]])
     assert pinnion("predict", several, "in.csv").out == pinnion("predict", several, "in.npz").out == expected
+    pinnion("predict", several, "in.csv", "-o", "out.h5")
+    assert {name: h5py.File("out.h5")[name][:].tolist() for name in ("both", "wave")} == {
+        "both": [[1.5, 6]],
+        "wave": [0.5 + 3j],
+    }
     assert "holds one array" in refusal("predict", several, "in.csv", "-o", "out.npy")
     Path("in.csv").write_text("0.5,2,3.5\n")
     assert "3.5 in row 1, which int32 cannot hold" in refusal("predict", several, "in.csv")

@@ -4,12 +4,16 @@ import gzip
 import io
 import zipfile
 
+import h5py
 import numpy as np
 import pytest
+import scipy.io
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pinnion.runtime import PinnionError, read_table
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 X, T = [0.5, -1.25, 0.001], [2.0, 30.5, 400.0]
 ROWS = "0.5,2\n-1.25,30.5\n0.001,400\n"
@@ -43,7 +47,10 @@ SAME = {
     "Excel's hint": "sep=;\nx;t\n" + GERMAN,
     "comments": "# Source: probe\n% made today\nx,t\n0.5,2\n! dropped\n-1.25,30.5  # odd\n0.001,400\n# end\n",
     "comments, no header": "# Source: probe\n" + SPACED,
-    "blank rows": "\nx,t\n\n0.5,2\n  \n-1.25,30.5\n,\n0.001,400\n\n\n",
+    "blank rows": "\nx,t\n\n0.5,2\n  \n-1.25,30.5\n\n0.001,400\n\n\n",
+    "R's row names": '"t" "x"\n"1" 2 0.5\n"2" 30.5 -1.25\n"3" 400 0.001\n',
+    "a unit of -": "t,x\n-,m\n" + SWAPPED,
+    "a row commented out": "site,x,t\n# z,7,7\n" + "".join(f"a,{row}\n" for row in ROWS.split()),
     "case and order": "T,X\n" + SWAPPED,
     "savetxt's header": "# t x\n" + SWAPPED,
     "labelled header": "# columns: t x\n" + SWAPPED.replace(",", " "),
@@ -93,7 +100,17 @@ REFUSED = {
     "x,t\n": "no rows of numbers",
     "": "no rows of numbers",
     "\x00\x01\x02": "neither text nor a NumPy file",
-    "CDF\x01\x00": "is a NetCDF file",
+    "CDF\x01\x00": "is damaged",
+    "PAR1": "is a Parquet file",
+    "2*1.0\n3 4\n5 6\n": r"line 1 has '2\*1.0', a repeat count",
+}
+
+WARNED = {
+    "x,t\n0.5,2\n,\n-1.25,30.5\n0.001,400\n,\n": r"line 3 is skipped as it holds no values.*1 more",
+    "x,t\n-,-\n" + ROWS: "line 2 is skipped as it holds no values",
+    "id,x,t\na,0.5,2\n#2,7,7\nb,-1.25,30.5\nc,0.001,400\n": "line 3 is skipped as a comment.*rename '#2'",
+    "id x t\n%RH 7 7\na 0.5 2\nb -1.25 30.5\nc 0.001 400\n": "line 2 is skipped as a comment",
+    "7.0-7.0\n" + SPACED: "line 1 is skipped as a title",
 }
 
 
@@ -117,6 +134,17 @@ def test_a_table_as_people_save_it_gives_the_clean_numbers(tmp_path, name):
 def test_a_doubtful_table_is_refused_with_the_line_and_the_cause(tmp_path, text):
     with pytest.raises(PinnionError, match=REFUSED[text]):
         read(tmp_path, text)
+
+
+@pytest.mark.parametrize("text", WARNED)
+def test_a_skipped_line_that_could_be_data_gets_a_warning(tmp_path, text):
+    with pytest.warns(UserWarning, match=WARNED[text]):
+        assert read(tmp_path, text) == {"x": X, "t": T}
+
+
+def test_a_first_row_that_could_number_the_columns_gets_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="line 1 is read as data"):
+        assert read(tmp_path, "0,1\n0.5,2\n") == {"x": [0, 0.5], "t": [1, 2]}
 
 
 def test_without_columns_every_numeric_one_is_read(tmp_path):
@@ -166,9 +194,10 @@ def test_every_float_comes_back_with_the_same_bits(tmp_path_factory, rows, style
         saved(np.save, np.rec.fromarrays([T, X], names="t,x")),
         saved(np.savez, X, T),
         saved(np.savez_compressed, T=T, note="run 5", X=X),
+        saved(np.savez, t=T, x=X, options={"run": 5}),
         saved(np.savetxt, np.array([T, X]).T, header="t,x", delimiter=","),
     ],
-    ids=["npy", "big-endian", "records", "unnamed npz", "npz", "savetxt"],
+    ids=["npy", "big-endian", "records", "unnamed npz", "npz", "beside a pickle", "savetxt"],
 )
 def test_numpy_files(tmp_path, content):
     assert read(tmp_path, content) == {"x": X, "t": T}
@@ -181,6 +210,7 @@ def test_bad_numpy_files_are_refused(tmp_path):
         (saved(np.save, np.ones((9, 2)))[:-8], "is damaged"),
         (saved(np.savez, x=X, t=T)[:-8], "is damaged"),
         (saved(np.save, np.array([{}], object)), "pickled"),
+        (saved(np.savez, x=X, t={}), "array 't' holds pickled"),
         (saved(np.savez, x=X, t=[0, np.nan, 1]), r"array 't' holds nan at index \[1\]"),
         (saved(np.savez, x=X, t=["a", "b", "c"]), "not numbers"),
         (saved(np.save, np.array([X, T])), "3 unnamed column"),
@@ -190,3 +220,27 @@ def test_bad_numpy_files_are_refused(tmp_path):
             read(tmp_path, content)
     with pytest.raises(PinnionError, match=r"Cannot read .*absent\.csv: No such file"):
         read_table(tmp_path / "absent.csv")
+
+
+def test_classic_netcdf_is_unpacked_and_a_fill_value_is_refused(tmp_path):
+    with scipy.io.netcdf_file(path := tmp_path / "run.nc", "w") as file:
+        file.createDimension("point", 3)
+        for name, dtype, values in [("X", "f8", X), ("t", "i2", [2, 59, 798]), ("u", "i2", [1, -99, 3])]:
+            file.createVariable(name, dtype, ["point"])[:] = values
+        file.variables["t"].scale_factor, file.variables["t"].add_offset = 0.5, 1.0
+        file.variables["u"]._FillValue = np.int16(-99)
+    assert read(tmp_path, path.read_bytes()) == {"x": X, "t": T}
+    with pytest.raises(PinnionError, match=r"variable 'u' is missing at index \[1\]"):
+        read_table(path, ["u"])
+    with pytest.raises(PinnionError, match="copy"):
+        read(tmp_path, path.read_bytes()[:-20], ["x", "t", "u"])
+
+
+def test_hdf5_with_groups_and_other_types(tmp_path):
+    with h5py.File(path := tmp_path / "run.h5", "w") as file:
+        file.create_dataset("probe/x", data=X, compression="gzip")
+        file.update({"t": T, "a/u": [1j, 2], "b/u": np.uint8([255, 0]), "ok": [True, False], "note": "run 5"})
+    content = path.read_bytes()
+    assert read(tmp_path, content, None) == {"x": X, "t": T, "a/u": [1j, 2], "b/u": [255, 0], "ok": [1, 0]}
+    with pytest.raises(PinnionError, match="is damaged"):
+        read(tmp_path, content[:-50])
