@@ -72,6 +72,7 @@ def test_a_senseless_number_is_refused(option):
     assert f"argument {option.partition('=')[0]}" in pinnion("train", "anything", option, code=2).err
 
 
+@pytest.mark.slow
 def test_export_shows_progress_before_it_imports_jax_and_in_plain_lines():
     Path("model.py").write_text(SCRIPT)
     with started(sys.executable, "-X", "importtime", *PINNION[1:], "export", "model.py", "--target", "cpu:host") as job:

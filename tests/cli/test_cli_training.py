@@ -50,6 +50,7 @@ def wait_for_training(process):
     assert any("step" in line for line in process.stderr)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["supervised", "decay_by_adam", "decay_by_gauss_newton"])
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_run_in_pieces_has_the_bits_of_an_unbroken_one(fresh, name, threads):
@@ -130,6 +131,7 @@ def test_a_log_gets_plain_lines_with_each_loss_the_rate_and_the_time_left(fresh)
     assert "\r" not in log and "\x1b" not in log
 
 
+@pytest.mark.slow
 def test_kill_9_at_many_moments(fresh):
     """With a save after each few steps, most kills fall inside one."""
     options = [*fresh(), "--threads", 1]

@@ -34,6 +34,7 @@ class Normed(linen.Module):
         return linen.Dense(2)(linen.Dropout(0.5, deterministic=not train)(jnp.tanh(x)))
 
 
+@pytest.mark.slow
 def test_a_linen_module_and_its_derivatives(build, device):
     variables = jax.jit(lambda: Normed().init(jax.random.key(0), normal(2, 3), False))()
     net = runtime.load(build(export.inference(Normed(), X, variables=variables, derivatives=True)), device=device)
@@ -49,6 +50,7 @@ def test_a_linen_module_and_its_derivatives(build, device):
     assert {"params/Dense_0/kernel", "batch_stats/BatchNorm_0/mean"} < net.state.keys()
 
 
+@pytest.mark.slow
 def test_derivatives_of_several_inputs_and_outputs_are_per_row(build, device):
     def step(u, kind, dt):
         return {"u": u + dt * u**2 * kind[..., None], "flux": dt * u[..., :, None] * u[..., None, :], "sign": kind > 1}

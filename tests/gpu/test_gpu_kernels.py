@@ -97,6 +97,7 @@ def test_products_of_random_shapes(load, seed):
     check(load, cases)
 
 
+@slow
 def test_a_block_runs_a_whole_model_on_its_rows(load):
     w, v = normal((7, 33), (33, 33))
 
@@ -192,6 +193,7 @@ def test_an_index_far_out_of_range_is_clamped_and_an_output_may_be_empty(load):
         assert found["none"].shape == (0,)
 
 
+@slow
 def test_what_has_no_kernel_is_left_to_iree_with_a_warning(stand_in, build):
     def scatter(x):
         return jnp.asarray(x).at[:, np.int32([3, 0, 3])].add(1)
@@ -203,6 +205,7 @@ def test_what_has_no_kernel_is_left_to_iree_with_a_warning(stand_in, build):
     np.testing.assert_array_equal(net(x), scatter(x))
 
 
+@slow
 def test_irees_kernels_can_be_chosen_and_a_rebuild_keeps_the_choice(stand_in, tmp_path):
     def kernels_run():
         net = runtime.load(path, device="cuda")

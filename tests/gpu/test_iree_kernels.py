@@ -20,7 +20,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("target", ["cuda:sm_80", "hip:gfx90a"])
+@pytest.mark.parametrize("target", ["cuda:sm_80", pytest.param("hip:gfx90a", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", CASES)
 def test_it_agrees_with_jax(stand_in, tmp_path, name, target):
     program = export.inference(CASES[name], {"x": export.fixed(9, 54)})
@@ -30,8 +30,9 @@ def test_it_agrees_with_jax(stand_in, tmp_path, name, target):
     np.testing.assert_array_equal(found, CASES[name](x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", ["pinnion", "iree"])
-@pytest.mark.parametrize("target", ["hip:gfx90a", pytest.param("cuda:sm_75", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("target", ["hip:gfx90a", "cuda:sm_75"])
 def test_a_maximum_keeps_nan(stand_in, tmp_path, target, kernels):
     def extremes(x):
         return {"row": x.max(1), "column": x.min(0), "relu": jnp.maximum(x, 0), "clip": jnp.clip(x, -1, 1)}

@@ -155,6 +155,7 @@ def test_a_signal_to_one_rank_or_to_mpirun_stops_both_at_one_step(decay_by_adam,
     assert_close("two", "one", 1e-9)
 
 
+@pytest.mark.slow
 def test_an_error_on_one_rank_ends_both(supervised):
     shutil.copytree(supervised, "net")
     train = ["train", "net", "--mpi", "--data"]

@@ -150,6 +150,7 @@ def test_varying_sizes_share_the_pool(net, cuda):
     assert in_use(cuda) - before < 6 * rows(2000).nbytes
 
 
+@pytest.mark.slow
 def test_fit_waits_only_for_its_callback(pinn, stand_in):
     net, alone, seen = runtime.load(pinn, device="cuda"), runtime.load(pinn, device="cuda"), {}
     with stand_in.counted() as counts:
@@ -162,6 +163,7 @@ def test_fit_waits_only_for_its_callback(pinn, stand_in):
     assert_equal(net.state, alone.state)
 
 
+@pytest.mark.slow
 def test_a_queued_step_that_is_not_finite_keeps_the_good_ones(pinn):
     net, good = runtime.load(pinn, device="cuda"), runtime.load(pinn, device="cuda")
     with pytest.raises(PinnionError, match=f"Step {BAD_STEP} is not finite"):
@@ -171,6 +173,7 @@ def test_a_queued_step_that_is_not_finite_keeps_the_good_ones(pinn):
     assert_equal(net.state, good.state)
 
 
+@pytest.mark.slow
 def test_sums_over_chunks_stay_on_the_device(trainer, stand_in):
     net = runtime.load(trainer, device="cuda")
     x = rows(2 * net.manifest.entries["step"].stages[0].functions[-1].rows + 5)
@@ -189,6 +192,7 @@ def test_one_row_is_padded_by_doubling(trainer, stand_in):
     assert_allclose(np.asarray(gradient), -2 * rows(1)[0])
 
 
+@pytest.mark.slow
 def test_only_a_loop_of_unknown_length_reads_back(build, stand_in):
     def halve(x):
         return x[::-1] / 2  # every block needs another's results, so each turn is launched by itself

@@ -44,7 +44,7 @@ def reference(x):
     return hidden @ layers[2].kernel[...].__array__() + layers[2].bias[...].__array__()
 
 
-@pytest.fixture(scope="module", params=["tested", "vulkan"])
+@pytest.fixture(scope="module", params=["tested", pytest.param("vulkan", marks=pytest.mark.slow)])
 def where(request, device, require):
     if request.param == "tested":
         return device

@@ -95,6 +95,7 @@ def test_a_built_solution_evaluates_and_is_drawn_with_no_jax(poisson, tmp_path):
     subprocess.run([sys.executable, "-c", script, path, tmp_path / "plot.png"], check=True)
 
 
+@pytest.mark.slow
 def test_it_stops_for_the_callback_or_the_clock(example, device):
     options = {"network": train.MLP(5, 1), "optimizer": optax.adam(0.1), "points": train.Grid(0.01), "device": device}
     problem = example("cosine").problem

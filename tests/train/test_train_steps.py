@@ -88,6 +88,7 @@ def test_a_term_that_is_not_finite_is_named(adam):
         net.step()
 
 
+@pytest.mark.slow
 def test_the_gpu_form_of_a_step_gives_the_same():
     program = train.program(wave(), network=SMALL, points=train.Adaptive(800, every=2))
     on_cpu, on_gpu = InJax(program), InJax(program, workers=2, family="gpu")

@@ -99,6 +99,7 @@ def test_vulkan_refuses_float64(build):
         build(export.inference(jnp.negative, {"x": export.fixed(3, dtype="float64")}), targets=["vulkan"])
 
 
+@pytest.mark.slow
 def test_vulkan_runs_with_narrow_and_wide_integers(require):
     def program(flags, key):  # the generator counts in 64 bits
         return jnp.where(flags, flags.cumsum(), -1), ~flags, jax.random.bits(jax.random.wrap_key_data(key), (3, 5))

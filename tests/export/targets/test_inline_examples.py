@@ -35,6 +35,7 @@ def printed(text):
     return np.array(re.findall(r"= (\S+), .* = (\S+)", text), float)
 
 
+@pytest.mark.slow
 def test_own_kernel_runs_in_each_language_and_takes_later_weights(make, require):
     require("g++"), require("gfortran"), require(module="numba")
     output, folder = make("run")
@@ -47,6 +48,7 @@ def test_own_kernel_runs_in_each_language_and_takes_later_weights(make, require)
     np.testing.assert_allclose(printed(run(folder / "diffuse", folder / "later.bin")), [diffuse(net.state)], atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("goal", "compiler", "architecture"), [("cuda", "nvcc", b"sm_80"), ("hip", "hipcc", b"gfx90a")]
 )

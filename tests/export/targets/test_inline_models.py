@@ -77,6 +77,7 @@ def column(build, example):
     return inline_only(build, module.program, "column"), x, module.net(x)
 
 
+@pytest.mark.slow
 def test_column_rnn(column, host):
     artifact, x, y = column
     assert_matches(call(host, artifact, x, flags=FAST)["y"], y)

@@ -113,13 +113,14 @@ def case(build):
     return inline_only(build, program, "operations"), x, k, jax.jit(model)(x, k)
 
 
-@pytest.fixture(scope="module", params=["c", "fortran", pytest.param("numba", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["c", "fortran", "numba"])
 def results(request, case, require):
     if request.param in TOOLS:
         require(TOOLS[request.param])
     return call(request.param, *case[:3], flags=["-O1", "-fcheck=bounds"] if request.param == "fortran" else ["-O1"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*OPERATIONS, "branches"])
 def test_matches_jax(case, results, name):
     expected = np.asarray(case[3][name])

@@ -325,6 +325,7 @@ def test_from_cpp_under_address_sanitizer(artifacts, tmp_path, require):
     assert run("./a.out", "100", "100", folder=tmp_path).split()[0] == "0"
 
 
+@pytest.mark.slow
 def test_under_valgrind(artifacts, tmp_path, require):
     c_host(artifacts, tmp_path, "cc", "-std=c99")
     valgrind = [require("valgrind"), "--error-exitcode=9", "--leak-check=full", "--errors-for-leak-kinds=all"]
@@ -407,6 +408,7 @@ def test_pkg_config(project, require):
     assert run("./a.out", folder=project) == ""
 
 
+@pytest.mark.slow
 def test_cmake(project, require):
     require("gfortran")
     (project / "CMakeLists.txt").write_text(f"""

@@ -117,6 +117,7 @@ end
 """
 
 
+@pytest.mark.slow
 def test_every_type_and_awkward_names(build, tmp_path, require):
     artifact = build(export.inference(mixed, MIXED), "math", ["native"])
     random = np.random.default_rng(0)
@@ -154,7 +155,9 @@ def differs_by_place(x):
     return x * jnp.where((jnp.arange(len(x)) == 100)[:, None], 3.0000002, 3)
 
 
-@pytest.mark.parametrize("model", [differs_at_one_row, pytest.param(differs_by_place, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The model may mix its rows")
+@pytest.mark.parametrize("model", [differs_at_one_row, differs_by_place])
 def test_tile_sizes_that_change_the_bits_are_dropped(build, model):
     net = Host(build(export.inference(model, {"x": export.rows(5)}), targets=["native"]))
     net.verify()
@@ -165,6 +168,7 @@ def test_tile_sizes_that_change_the_bits_are_dropped(build, model):
         np.testing.assert_array_equal(net.evaluate("predict", x)["y"], 3 * x)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     processor.machine() != "x86_64" or "xop" in processor.features(), reason="needs an x86 CPU without XOP"
 )

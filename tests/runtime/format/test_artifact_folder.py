@@ -191,6 +191,7 @@ def test_kill_9_of_an_export(moment):
     assert os.listdir("out") == ["net"] and which_is(NET) == "new"
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_at_any_write_leaves_the_earlier_artifact(at_each_file_operation):
     before, program, room = contents(NET), small_programs.difference(), 0
 

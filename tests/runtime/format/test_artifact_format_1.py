@@ -51,12 +51,14 @@ def resume_decay(net):
     assert net(t[:, None]) == pytest.approx(3.2 * np.exp(-2 * t) + (2 * np.sin(t) - np.cos(t)) / 5, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_pinn_of_format_1_rebuilds_and_trains_on(tmp_path, device):
     folder = shutil.copytree(FORMAT_1 / "decay", tmp_path / "decay")
     pinnion("rebuild", folder, "--target", "cpu:host" if device == "cpu" else device)
     resume_decay(runtime.load(folder, device=device))
 
 
+@pytest.mark.slow
 def test_a_pinn_exported_again_takes_its_old_checkpoint(build, device):
     resume_decay(runtime.load(build(decay()), device=device))
 
