@@ -157,7 +157,7 @@ def on_jax(part, options):
         users = jax_adam(state)
     else:
         users = gauss_newton(
-            options, state, jnp, jax, jnp.array, jnp.linalg.cholesky, lambda f, b: cho_solve((f, 1), b)
+            options, state, jnp, jax, jnp.array, jnp.linalg.cholesky, lambda f, b: cho_solve((f, True), b)
         )
     yield step_record(options, part, "jax", jax_stepper(*users), wait)
     own = jax_own_graph(options, part, state, jax.export.default_export_platform())
