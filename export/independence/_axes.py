@@ -12,12 +12,13 @@ from jax.extend.core import JaxprEqn
 Shape = tuple[int, ...]
 Kept = dict[int, int]  # the axes that pass from an operand to a result, and their places there; it combines the others
 
-_ELEMENTWISE = """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp clz
-    complex conj convert_element_type copy cos cosh digamma div eq eq_to erf erf_inv erfc exp exp2 expm1 floor ge gt
-    igamma igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p logistic lt lt_to max min mul
-    mulhi name ne neg nextafter not or polygamma population_count pow random_fold_in random_gamma real reduce_precision
+_ELEMENTWISE = """abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
+    bessel_i1e cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi digamma div eq eq_to erf
+    erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma igamma_grad_a igammac imag integer_pow is_finite
+    le le_to lgamma log log1p log2 log2p1 logistic lt lt_to max min mul mulhi name ne neg nextafter not one_minus_square
+    or polygamma polynomial population_count pow random_fold_in random_gamma random_gamma_grad real reduce_precision
     regularized_incomplete_beta rem round rsqrt select_n sharding_constraint shift_left shift_right_arithmetic
-    shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh threefry2x32 xor zeta"""
+    shift_right_logical sign sin sinh sinpi sqrt square stop_gradient sub tan tanh tanpi threefry2x32 xor zeta"""
 ELEMENTWISE = frozenset(_ELEMENTWISE.split())
 # Each of these adds axes at the end, or takes them from there.
 _TRAILING = ("bitcast_convert_type", *(f"random_{n}" for n in ("bits", "clone", "seed", "split", "unwrap", "wrap")))
