@@ -22,7 +22,7 @@ from ._execute.arguments import Given
 from ._execute.session import CALL_SECONDS, MOST_STEPS_A_CALL, Session
 from ._execute.stages import Batch, Stages
 from ._execute.tiles import Tiles
-from ._execute.verify import verify, verify_once
+from ._execute.verify import Errors, verify, verify_once
 from ._execute.workers import Workers
 from .format import checkpoint
 from .format.artifact import check_files, read_manifest
@@ -36,8 +36,8 @@ from .support.ranks import Ranks
 def load(path: str | os.PathLike[str], *, device: str = "cpu", threads: int = 1) -> Model:
     """Open an artifact on "cpu", "cuda", "hip" or "vulkan". It holds machine code: trust it as you would a library.
 
-    "cuda:1" picks a GPU; without an index, each MPI rank takes one by its local rank. The first load on a GPU runs
-    the check vectors. On the CPU, `threads` share the tiles of each call.
+    "cuda:1" picks a GPU; without an index, each MPI rank takes one by its local rank. The first load of code that
+    its build could not run, such as a GPU's, runs the check vectors. On the CPU, `threads` share the tiles of each call.
     """
     _require_count("threads", threads, 1)
     folder = Path(path)
@@ -45,7 +45,7 @@ def load(path: str | os.PathLike[str], *, device: str = "cpu", threads: int = 1)
     check_files(folder, manifest)
     state = checkpoint.read(folder / STATE, manifest)
     module = open_module(folder, manifest, device)
-    if not module.device.is_cpu:
+    if not module.target.checked:
         verify_once(folder, manifest, module)
     return Model(folder, manifest, module, int(threads) if module.device.is_cpu else 1, state)
 
@@ -239,8 +239,11 @@ class Model:
         """Take the state from a checkpoint of this model."""
         self._session.write(checkpoint.read(path, self.manifest))
 
-    def verify(self) -> dict[str, float]:
-        """Run the check vectors on this device, and raise if one fails. Gives each function's relative error."""
+    def verify(self) -> Errors:
+        """Run the check vectors on this device, and raise if one fails. Gives each function's relative error.
+
+        The result's attribute `finite` says, for each function, how many finite values were compared.
+        """
         return verify(self.path, self.manifest, self._workers.module)
 
     def _entry(self, name: str) -> Entry:

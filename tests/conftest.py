@@ -12,6 +12,7 @@ from support import ROOT
 from support import stand_in as drivers
 
 os.environ.setdefault("PINNION_QUIET", "1")
+os.environ.setdefault("PINNION_VERIFY_IR", "1")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("MPLBACKEND", "agg")
 

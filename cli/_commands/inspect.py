@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import math
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 from pinnion.runtime.format import checkpoint
 from pinnion.runtime.format.artifact import check_files, read_kernels, read_manifest
 from pinnion.runtime.format.history import unpack
-from pinnion.runtime.format.manifest import HISTORY, STATE, STEP, Array
+from pinnion.runtime.format.manifest import HISTORY, STATE, STEP, Array, BuiltTarget, Manifest
 from pinnion.runtime.format.slots import PARAMS
 
 
@@ -43,11 +44,7 @@ def _facts(folder: Path) -> dict[str, Any]:
             for name, entry in manifest.entries.items()
         },
         "targets": {target.name: list(target.files) for target in manifest.targets},
-        "left_to_iree": {
-            target.name: read_kernels(folder, manifest, target).left_to_iree
-            for target in manifest.targets
-            if target.backend in ("cuda", "hip")
-        },
+        "kernels": {target.name: found for target in manifest.targets if (found := _kernels(folder, manifest, target))},
         "state": _shapes(manifest.state),
         "weights": sum(math.prod(array.shape) for name, array in manifest.state.items() if name.startswith(PARAMS)),
         "steps": steps,
@@ -56,8 +53,34 @@ def _facts(folder: Path) -> dict[str, Any]:
     }
 
 
+def _kernels(folder: Path, manifest: Manifest, target: BuiltTarget) -> dict[str, str]:
+    """How much of each function runs on pinnion's kernels, and why not the rest."""
+    if target.why_iree:
+        return {"every function": f"none: {target.why_iree}"}
+    if target.backend in ("cuda", "hip"):
+        kernels = read_kernels(folder, manifest, target)
+        return dict.fromkeys(kernels.schedules, "all") | {
+            name: f"none: {why}" for name, why in kernels.left_to_iree.items()
+        }
+    found = {}
+    for each in target.coverage:
+        left = ", ".join(f"{count} with {why}" for why, count in Counter(each.left_to_iree).items())
+        total = each.own + len(each.left_to_iree)
+        found[each.function] = f"{each.own} of {total} dispatches; IREE has {left}" if left else "all"
+    return found
+
+
 def _shapes(arrays: Mapping[str, Array]) -> dict[str, str]:
     return {name: str(array) for name, array in arrays.items()}
+
+
+def _merged(kernels: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
+    """One line for a target whose functions are all covered, and else one for each function."""
+    lines = {}
+    for target, functions in kernels.items():
+        whole = {target: "all of every function"} if set(functions.values()) == {"all"} else {}
+        lines |= whole or {f"{target} {name}": share for name, share in functions.items()}
+    return lines
 
 
 def _text(facts: Mapping[str, Any]) -> str:
@@ -73,7 +96,7 @@ def _text(facts: Mapping[str, Any]) -> str:
         },
         "targets": {name: " ".join(files) for name, files in facts["targets"].items()}
         or {"none": "add one with `pinnion rebuild --target`"},
-        **{f"left to IREE's kernels on {name}": left for name, left in facts["left_to_iree"].items() if left},
+        **({"on pinnion's kernels": _merged(facts["kernels"])} if facts["kernels"] else {}),
         f"state ({facts['weights']:,} weights" + f", and {others} other arrays" * bool(others) + ")": weights,
     }
     if facts["steps"] is not None:

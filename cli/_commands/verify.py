@@ -14,5 +14,5 @@ def run(options: argparse.Namespace) -> None:
         errors = net.verify()
     width = max(map(len, errors), default=0)
     for function, error in errors.items():
-        print(f"{function:{width}}  relative error {error:.1e}")
+        print(f"{function:{width}}  relative error {error:.1e} in {errors.finite[function]:,} finite values")
     print(f"All {len(errors)} functions of {net.target} agree with JAX on {net.device}.")

@@ -7,6 +7,7 @@ import functools
 import statistics
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,8 @@ def tuned(program: Program, build: Callable[[Program, Path], object]) -> Program
 
         def calls(settings: Settings) -> Calls:
             progress.update(str(settings), now=True)
-            build(_with(program, settings), Path(folder, "trial"))
+            with warnings.catch_warnings(action="ignore"):  # the last build gives those that hold for its settings
+                build(_with(program, settings), Path(folder, "trial"))
             return _calls(Path(folder, "trial"))
 
         best, trials = Settings(), []
@@ -67,7 +69,7 @@ def _calls(folder: Path) -> Calls:
     context, device = module.acquire(), module.device
     calls: Calls = []
     largest = {stage.functions[-1].name for entry in manifest.entries.values() for stage in entry.stages}
-    for case in checks.cases(folder, manifest, "cpu"):
+    for case in checks.first_of_each(checks.cases(folder, manifest, "cpu")):
         function = case.function
         if function.name in largest:
             inputs = dict(zip(function.inputs, case.inputs, strict=True))

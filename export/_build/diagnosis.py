@@ -26,7 +26,7 @@ def explain(
             culprit = f": {_operation(text, flags)} in {name}"
             break
     return PinnionError(
-        f"Cannot compile for {target}{culprit}. IREE {error.cause}.\n"
+        f"Cannot compile for {target}{culprit}. {error.cause}.\n"
         f"Write that step with other operations, or leave out this target. The full log is in {error.log}."
     )
 

@@ -6,6 +6,7 @@ import dataclasses
 import importlib.metadata
 import os
 import shutil
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,8 +15,7 @@ import safetensors.numpy
 
 from pinnion.export import _legalise
 from pinnion.export._compile import compiler, stablehlo
-from pinnion.export._targets.base import ModuleTarget, Request, Target
-from pinnion.export._targets.gpu import chose_iree
+from pinnion.export._targets.base import ASKED, Compiled, ModuleTarget, Request, Target
 from pinnion.export._targets.registry import expand
 from pinnion.export._trace.bookkeeping import with_bookkeeping
 from pinnion.export._trace.precision import warn_of_single_precision
@@ -26,6 +26,7 @@ from pinnion.runtime import PinnionError
 from pinnion.runtime.format import checkpoint
 from pinnion.runtime.format.artifact import check_files, read_manifest, write_manifest
 from pinnion.runtime.format.manifest import CHECKS, FAMILIES, FORMAT, STATE, Family, Manifest
+from pinnion.runtime.support.errors import FailedCheck
 from pinnion.runtime.support.processor import allowed_cores
 from pinnion.runtime.support.progress import Progress
 
@@ -67,7 +68,7 @@ def rebuild(path: str | os.PathLike[str], targets: Iterable[str] | None = None, 
     manifest = read_manifest(path)
     kept = {name: checksum for name, checksum in manifest.checksums.items() if name.startswith(("stablehlo/", CHECKS))}
     bare = dataclasses.replace(manifest, targets=(), checksums=kept, format=FORMAT)
-    own_kernels = not any(map(chose_iree, manifest.targets)) if kernels is None else _are_own(kernels)
+    own_kernels = all(target.why_iree != ASKED for target in manifest.targets) if kernels is None else _are_own(kernels)
     check_files(folder, bare)
     checkpoint.read(folder / STATE, manifest)
     added = expand(targets or ())
@@ -85,7 +86,7 @@ def rebuild(path: str | os.PathLike[str], targets: Iterable[str] | None = None, 
         (new / "stablehlo").mkdir()
         for name in (*kept, STATE):
             shutil.copyfile(folder / name, new / name)
-        _compile(Request(new, bare, own_kernels), wanted, progress, {}, lambda: bare)
+        _compile(Request(new, bare), wanted, own_kernels, progress, {}, lambda: bare)
     return Path(path)
 
 
@@ -126,13 +127,14 @@ def _build(
                     traced.manifest, checks=checks, versions=versions, exported_state=digest(new / STATE)
                 )
 
-            _compile(Request(new, traced.manifest, own_kernels), targets, progress, sources, with_checks)
+            _compile(Request(new, traced.manifest), targets, own_kernels, progress, sources, with_checks)
     return path
 
 
 def _compile(
     job: Request,
     targets: list[Target],
+    own_gpu_kernels: bool,
     progress: Progress,
     sources: Mapping[str, str],
     with_checks: Callable[[], Manifest],
@@ -146,25 +148,50 @@ def _compile(
         checked += expand(["cpu:host"])  # only to run the check vectors
     checked.sort(key=lambda target: not isinstance(target, ModuleTarget))  # a module's failure is the best explained
     progress.update(f"compiling for {', '.join(target.name for target in checked)}")
+    reasons = {
+        target: ASKED * (target.has_kernels and target.family == "gpu" and not own_gpu_kernels) for target in checked
+    }
     built = []
+
+    def finish(target: Target, compiled: Compiled) -> None:
+        request = job._replace(why_iree=reasons[target])
+        target.check(request, compiled)
+        if target in targets:
+            built.append(dataclasses.replace(target.write(request, compiled), why_iree=request.why_iree))
+
+    def without_our_kernels(target: Target, error: PinnionError) -> None:
+        what = "a check" if isinstance(error, FailedCheck) else "to compile"
+        reasons[target] = f"pinnion's kernels failed {what}"
+        progress.update(f"compiling for {target.name} again, with IREE's kernels", now=True)
+        finish(target, target.compile(job._replace(why_iree=reasons[target])))
+        warnings.warn(
+            f"On {target.name}, {reasons[target]}, so it has IREE's, which are slower. Please report this: "
+            + str(error).partition("\n")[0],
+            stacklevel=5,
+        )
+
     pool = ThreadPoolExecutor(allowed_cores())
     try:
-        futures = {target: pool.submit(target.compile, job) for target in checked}
+        futures = {target: pool.submit(target.compile, job._replace(why_iree=reasons[target])) for target in checked}
         job = job._replace(manifest=_with_checksums(job.folder, with_checks()))
         for target, future in futures.items():
             waiting = (other.name for other in futures if other == target or not futures[other].done())
             progress.update(f"compiling for {', '.join(waiting)}")
             try:
-                compiled = future.result()
+                try:
+                    finish(target, future.result())
+                except (compiler.CompileError, FailedCheck) as error:
+                    if reasons[target] or not target.has_kernels:
+                        raise
+                    without_our_kernels(target, error)
             except compiler.CompileError as error:
+                if not isinstance(target, ModuleTarget):
+                    raise
                 pool.shutdown(cancel_futures=True)
                 progress.update(f"looking for the operation that fails for {target.name}", now=True)
                 functions = [function for _, function in job.manifest.functions(target.family)]
                 texts = {f.name: sources.get(f.name) or stablehlo.read(job.folder, f) for f in functions}
-                raise diagnosis.explain(error, target.name, texts, target.flags()[-1]) from None
-            target.check(job, compiled)
-            if target in targets:
-                built.append(target.write(job, compiled))
+                raise diagnosis.explain(error, target.name, texts, target.flags(own_kernels=False)) from None
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
     versions = job.manifest.versions | {"iree-base-compiler": compiler.version()}

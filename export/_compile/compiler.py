@@ -6,13 +6,15 @@ import contextlib
 import functools
 import hashlib
 import importlib.metadata
+import marshal
 import re
 import signal
 import subprocess
 import tempfile
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple
 
 from iree.compiler.tools.binaries import find_tool
 
@@ -31,81 +33,86 @@ FLAGS = (
     "--iree-dispatch-creation-fuse-multi-use=false",
 )
 
-_Result = TypeVar("_Result")
-
 
 class CompileError(PinnionError):
     """The compiler refused a module, or crashed."""
 
     def __init__(self, cause: str, log: Path) -> None:
-        super().__init__(f"IREE {cause}. Its full log is in {log}.")
+        super().__init__(f"{cause}. The full log is in {log}.")
         self.cause, self.log = cause, log
 
 
-def first_to_compile(
-    choices: Sequence[list[str]], attempt: Callable[[list[str]], _Result]
-) -> tuple[list[str], _Result]:
-    """The first of these sets of flags that compiles, and its result. Only the last one's failure is raised."""
-    for flags in choices[:-1]:
-        with contextlib.suppress(CompileError):
-            return flags, attempt(flags)
-    return choices[-1], attempt(choices[-1])
+class Output(NamedTuple):
+    module: bytes
+    coverage: cpu.Coverage  # empty without pinnion's CPU kernels
+    code: bytes = b""
 
 
-def run(text: str, flags: Sequence[str]) -> bytes:
+def run(text: str, flags: Sequence[str]) -> Output:
     """Compile a module with `FLAGS` and `flags`, which must name the CPU: the cache may be shared between machines."""
     return _cached(text, flags, lambda log: invoke(text, flags, log=log))
 
 
-def run_for_object(text: str, flags: Sequence[str]) -> tuple[bytes, bytes]:
-    """`run` for static linking: its output, and the object file of its kernels (empty if there are none)."""
+def run_for_object(text: str, flags: Sequence[str]) -> Output:
+    """`run` for static linking: its `code` is the object file of its kernels, if there are any."""
 
-    def both(log: str) -> bytes:
+    def both(log: str) -> Output:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / "kernels.o"
             output = invoke(text, [*flags, f"--iree-llvmcpu-static-library-output-path={path}"], log=log)
-            return len(output).to_bytes(8) + output + (path.read_bytes() if path.exists() else b"")
+            return output._replace(code=path.read_bytes() if path.exists() else b"")
 
-    data = _cached(text, flags, both)
-    end = 8 + int.from_bytes(data[:8])
-    return data[8:end], data[end:]
+    return _cached(text, flags, both)
 
 
 def run_for_binary(text: str, flags: Sequence[str], suffix: str) -> bytes:
     """The machine code of a module's one executable, whose file name ends in `suffix`."""
 
-    def binary(log: str) -> bytes:
+    def binary(log: str) -> Output:
         with tempfile.TemporaryDirectory() as folder:
             invoke(text, [*flags, f"--iree-hal-dump-executable-binaries-to={folder}"], log=log)
             (path,) = Path(folder).glob(f"*.{suffix}")
-            return path.read_bytes()
+            return Output(b"", {}, path.read_bytes())
 
-    return _cached(text, [*flags, suffix], binary)
+    return _cached(text, [*flags, suffix], binary).code
 
 
-def _cached(text: str, flags: Sequence[str], make: Callable[[str], bytes]) -> bytes:
+@contextlib.contextmanager
+def writing_kernels(text: str, log: str = "last") -> Iterator[None]:
+    """A fault in pinnion's writers of kernels is a failure to compile, which a build can go on from."""
+    try:
+        yield
+    except (PinnionError, MemoryError):
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+        raise CompileError(f"Writing them raised {cause}", _logged(log, traceback.format_exc(), text)) from error
+
+
+def _cached(text: str, flags: Sequence[str], make: Callable[[str], Output]) -> Output:
     key = hashlib.sha256(
         "\0".join([version(), cpu.version() * _own_kernels(flags), *FLAGS, *flags, text]).encode()
     ).hexdigest()
-    cached = cache_folder() / "modules" / key
+    cached = cache_folder() / "modules" / f"{key}.{marshal.version}"
     with contextlib.suppress(OSError):
         data = cached.read_bytes()
         if data[:32] == hashlib.sha256(data[32:]).digest():
-            return data[32:]
+            return Output(*marshal.loads(data[32:]))
     output = make(key[:16])
-    remember(cached, hashlib.sha256(output).digest() + output)
+    data = marshal.dumps(tuple(output))
+    remember(cached, hashlib.sha256(data).digest() + data)
     return output
 
 
-def invoke(text: str, flags: Sequence[str], *, log: str = "last") -> bytes:
+def invoke(text: str, flags: Sequence[str], *, log: str = "last") -> Output:
     """`run` with no cache."""
     iree = functools.partial(_iree, text=text, log=log)
-    if vulkan.FLAG in flags:
-        return vulkan.compile(text.encode(), flags, iree)
-    try:
-        return cpu.compile(text.encode(), flags, iree) if _own_kernels(flags) else iree(text.encode(), flags)
-    except cpu.InvalidModule as error:
-        raise CompileError("gave an invalid module", _logged(log, str(error), text)) from None
+    if _own_kernels(flags):
+        with writing_kernels(text, log):
+            return Output(*cpu.compile(text.encode(), flags, iree))
+    return Output(
+        vulkan.compile(text.encode(), flags, iree) if vulkan.FLAG in flags else iree(text.encode(), flags), {}
+    )
 
 
 def _own_kernels(flags: Sequence[str]) -> bool:
@@ -120,10 +127,10 @@ def _iree(source: bytes, flags: Sequence[str], text: str, log: str) -> bytes:
     messages = done.stderr.decode(errors="replace")
     path = _logged(log, f"{' '.join(command)}\n\n{messages}", text)
     if error := re.search(r"(?:error|ERROR): (.*)", messages):
-        raise CompileError(f"refused it: {error[1][:200].rstrip('. ')}", path)
+        raise CompileError(f"IREE refused it: {error[1][:200].rstrip('. ')}", path)
     if done.returncode < 0:
-        raise CompileError(f"crashed ({signal.Signals(-done.returncode).name})", path)
-    raise CompileError(f"failed: {messages.strip().partition(chr(10))[0][:200]}", path)
+        raise CompileError(f"IREE crashed ({signal.Signals(-done.returncode).name})", path)
+    raise CompileError(f"IREE failed: {messages.strip().partition(chr(10))[0][:200]}", path)
 
 
 def _logged(name: str, messages: str, text: str) -> Path:

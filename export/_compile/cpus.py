@@ -40,7 +40,7 @@ def named(name: str) -> Cpu:
         return named(_levels()[-1])
     machine = "aarch64" if name.startswith(_ARM) else "x86_64"
     try:
-        target = compiler.run("module {}", [*_flags(name, machine), "--compile-to=preprocessing"]).decode()
+        target = compiler.run("module {}", [*_flags(name, machine), "--compile-to=preprocessing"]).module.decode()
     except compiler.CompileError:
         target = ""
     if not (features := re.search(r'cpu_features = "([^"]*)"', target)):
@@ -58,7 +58,9 @@ def own_level() -> Cpu:
 def _host() -> Cpu:
     """By name and never as "host", so that a cache or an artifact means the same on another machine."""
     levels = _levels()
-    target = compiler.invoke("module {}", [*_flags("host", processor.machine()), "--compile-to=preprocessing"]).decode()
+    target = compiler.invoke(
+        "module {}", [*_flags("host", processor.machine()), "--compile-to=preprocessing"]
+    ).module.decode()
     own = re.findall(r'\bcpu = "([\w.-]+)"', target)[:1]
     # A virtual machine may hide some features of the processor whose name it shows.
     return next((cpu for name in (*own, *levels) if (cpu := named(name)).runs_here), None) or named(levels[-1])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -85,10 +86,9 @@ def tiles(kind: Kind, family: Family, cost: RowCost, settings: Settings) -> list
     return [(rows, rows) for rows in (1, 16, *between, largest)]
 
 
-def cpu_flags(settings: Settings) -> list[list[str]]:
-    """Flags for CPU code, best first. A program that does not compile with one set is tried with the next."""
-    safe = ["--iree-llvmcpu-stack-allocation-limit=1048576"]
-    return [[f"{cpu.FLAG}{settings.panel_kib}", *fusion_flags(settings), *safe], safe]
+def cpu_flags(settings: Settings, own_kernels: bool = True) -> list[str]:
+    own = [f"{cpu.FLAG}{settings.panel_kib}", *fusion_flags(settings)] if own_kernels else []
+    return [*own, "--iree-llvmcpu-stack-allocation-limit=1048576"]
 
 
 def fusion_flags(settings: Settings) -> list[str]:
@@ -97,7 +97,7 @@ def fusion_flags(settings: Settings) -> list[str]:
         "--iree-opt-level=O2",
         f"--iree-dispatch-creation-enable-aggressive-fusion={str(settings.aggressive_fusion).lower()}",
         # Together these halve the compiler's work. The check vectors still test what it gives.
-        "--verify=false",
+        f"--verify={str(bool(os.environ.get('PINNION_VERIFY_IR'))).lower()}",
         "--mlir-disable-threading",
     ]
 

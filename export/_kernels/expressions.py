@@ -12,7 +12,7 @@ _PREDICATES = {"<": (2, 4), ">=": (5, 3)}  # MLIR's, for signed integers and for
 
 
 class Unsupported(Exception):
-    """The dispatch, or the function, is left to IREE's own code generation."""
+    """The dispatch, or the function, is left to IREE's own code generation. The message says what it has."""
 
 
 @dataclass(frozen=True)
@@ -231,7 +231,7 @@ class Kernel:
 
     def allocate(self, size: int, type: str, contents: bytes | None = None) -> Buffer:
         if type == "index":
-            raise Unsupported
+            raise Unsupported("an array of indices")
         buffer = Buffer(f"%scratch{len(self.scratch)}", size, type)
         self.scratch[buffer] = contents
         return buffer

@@ -46,7 +46,7 @@ def read(executable: ir.Operation) -> Kernel:
     """Raises `Unsupported` for anything but elementwise operations, gathers and reductions of static shape."""
     functions = [function for op in nested(executable) if op.name == "builtin.module" for function in nested(op)]
     if len(functions) != 1:
-        raise Unsupported
+        raise Unsupported("several functions in one dispatch")
     splits: dict[str, int] = {}
     while True:
         try:
@@ -76,9 +76,9 @@ class _Reader:
 
         stores = [op for op in operations(block) if op.name == _STORE]
         if any(not op.results and op.name not in (_STORE, "func.return") for op in operations(block)):
-            raise Unsupported
+            raise Unsupported("an operation with a side effect")
         if len({op.operands[1] for op in stores}) < len(stores):  # their order could matter
-            raise Unsupported
+            raise Unsupported("two writes to one array")
         groups: dict[tuple[int, tuple[int, ...]], list[ir.Operation]] = {}
         for op in stores:
             groups.setdefault((_reductions_before(op.operands[0]), _shape(op.operands[0])), []).append(op)
@@ -104,12 +104,12 @@ class _Reader:
             places = [node.address for node in nest.nodes if isinstance(node, Load) and node.buffer == buffer]
             places += [store.address for store in nest.stores if store.buffer == buffer]
             if others or any(place - places[0] != Affine() for place in places):
-                raise Unsupported
+                raise Unsupported("an array that is reordered in place")
 
     def _nest(self, shape: Sequence[int], targets: list[tuple[ir.Value, Locate]]) -> None:
         """Adds the nest that stores some tensors of one shape, after any that it needs."""
         if 0 in shape:
-            raise Unsupported
+            raise Unsupported("an empty array")
         outer = self.found, self.open
         index, sizes = self._counters(shape)
         self.found, self.open = {}, index
@@ -159,7 +159,7 @@ class _Reader:
         dynamic = iter(list(op.operands)[1 + (op.name == _STORE) :])
         offsets, sizes, strides = (list(op.attributes[f"static_{name}"]) for name in ("offsets", "sizes", "strides"))
         if _DYNAMIC in sizes + strides:
-            raise Unsupported
+            raise Unsupported("a slice of unknown size")
         starts = [Affine.of(self.scalar(next(dynamic), {})) if at == _DYNAMIC else Affine(at) for at in offsets]
 
         def moved(index: Index) -> Index:
@@ -193,7 +193,7 @@ class _Reader:
         if op.name == "tensor.extract_slice":
             return self.element(op.operands[0], self._slice(op, shape)(index))
         if _maps(op) is None:
-            raise Unsupported
+            raise Unsupported(op.name)
         if not _reduces(op):
             return self._parallel(op, ir.OpResult(tensor).result_number, index)
         if self.open is not None and _moving(index) == _moving(self.open):
@@ -208,7 +208,7 @@ class _Reader:
         if isinstance(dense, ir.DenseElementsAttr) and dense.is_splat:
             return Apply(type, "arith.constant", (), f"value = {dense.get_splat_value()}")
         if not isinstance(dense, ir.DenseElementsAttr) or type == "index":
-            raise Unsupported
+            raise Unsupported("a constant that is not a plain array")
         values = np.array(dense)
         buffer = self.kernel.allocate(values.size, type, values.tobytes())
         self.kept[tensor] = lambda index: (buffer, row_major(values.shape, index))
@@ -224,7 +224,7 @@ class _Reader:
 
     def _reduction(self, op: ir.Operation, index: Index) -> Node:
         if len(op.results) > 1:
-            raise Unsupported
+            raise Unsupported("a reduction with several results, such as argmax")
         maps, lengths = _maps(op), dict[int, int]()
         for operand, map in zip(op.operands, maps, strict=True):
             shape = _shape(operand) if map.results else ()
@@ -233,7 +233,7 @@ class _Reader:
             }
         reduced = [axis for axis in range(maps[-1].n_dims) if axis not in _axes(maps[-1])]
         if not all(lengths.get(axis) for axis in reduced):
-            raise Unsupported
+            raise Unsupported("a reduction over an empty or a sliding axis")
         initial = self.element(op.operands[-1], index)
         counters, sizes = self._counters([lengths[axis] for axis in reduced])
         at = dict(zip((*_axes(_maps(op)[-1]), *reduced), (*index, *counters), strict=True))
@@ -276,7 +276,7 @@ class _Reader:
             at = tuple(Affine.of(self.scalar(operand, known)) for operand in op.operands)
             return Counter("index", _evaluate(op.attributes["map"].value.results[0], at))
         if not op.name.startswith(("arith.", "math.")) or len(op.results) != 1:
-            raise Unsupported
+            raise Unsupported(op.name)
         operands, type = tuple(self.scalar(o, known) for o in op.operands), _scalar_type(op.results[0].type)
         if type == "index" and op.name == "arith.constant":
             return Counter(type, Affine(op.attributes["value"].value))
@@ -327,13 +327,13 @@ def within(ops: Iterable[ir.Operation]) -> Iterator[ir.Operation]:
 
 def _scalar_type(type: Any) -> str:
     if str(type) not in BYTES:
-        raise Unsupported
+        raise Unsupported(f"the type {type}")
     return str(type)
 
 
 def _shape(tensor: ir.Value) -> tuple[int, ...]:
     if not tensor.type.has_static_shape:
-        raise Unsupported
+        raise Unsupported("an array of unknown size")
     return tuple(tensor.type.shape)
 
 
@@ -369,7 +369,7 @@ def _is_read(tensor: ir.Value) -> bool:
 
 def _axes(map: ir.AffineMap) -> list[int]:
     if not all(isinstance(result, ir.AffineDimExpr) for result in map.results):
-        raise Unsupported
+        raise Unsupported("an output that is not indexed plainly")
     return [result.position for result in map.results]
 
 
@@ -382,4 +382,4 @@ def _evaluate(expression: ir.AffineExpr, loops: Index) -> Affine:
         return _evaluate(expression.lhs, loops) + _evaluate(expression.rhs, loops)
     if isinstance(expression, ir.AffineMulExpr) and isinstance(expression.rhs, ir.AffineConstantExpr):
         return _evaluate(expression.lhs, loops) * expression.rhs.value
-    raise Unsupported
+    raise Unsupported("an index that is not linear")

@@ -10,7 +10,9 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from pinnion.export._compile import compiler, stablehlo
 from pinnion.runtime.format.launches import Kernels
-from pinnion.runtime.format.manifest import BuiltTarget, Family, Manifest
+from pinnion.runtime.format.manifest import BuiltTarget, Coverage, Family, Manifest
+
+ASKED = "IREE's kernels were asked for"
 
 
 class Request(NamedTuple):
@@ -18,7 +20,7 @@ class Request(NamedTuple):
 
     folder: Path
     manifest: Manifest
-    own_kernels: bool = True  # on a GPU, pinnion's and not IREE's
+    why_iree: str = ""  # if there is a reason, the kernels are IREE's and not pinnion's
 
 
 class Compiled(NamedTuple):
@@ -40,6 +42,7 @@ class Target(abc.ABC):
     folder: ClassVar[str]  # the artifact's subfolder that has its files
     family: ClassVar[Family] = "cpu"
     sole: ClassVar[str] = ""  # if an artifact can hold only one of this backend, what that is called
+    has_kernels: ClassVar[bool] = False  # whether pinnion writes its kernels, unless a request says otherwise
     uses_iree: ClassVar[bool] = True  # if so, a build also checks IREE's code on this CPU
 
     @classmethod
@@ -56,9 +59,9 @@ class Target(abc.ABC):
         """Whether `check` runs a module on this CPU."""
         return False
 
-    def flags(self, metadata: Mapping[str, Any] | None = None) -> list[list[str]]:
-        """The sets of IREE's flags to try, best first. A manifest's `metadata` says how it was tuned."""
-        return [[]]
+    def flags(self, metadata: Mapping[str, Any] | None = None, own_kernels: bool = True) -> list[str]:
+        """IREE's flags. A manifest's `metadata` says how it was tuned."""
+        return []
 
     def compile(self, request: Request) -> Compiled:
         """The work that needs no check vectors. It runs on a thread, beside other targets', while JAX makes them."""
@@ -85,12 +88,18 @@ class ModuleTarget(Target):
         return stablehlo.link(request.folder, request.manifest, self.family)
 
     def compile(self, request: Request) -> Compiled:
-        text = self.source(request)
-        flags, code = compiler.first_to_compile(self.flags(request.manifest.metadata), lambda f: compiler.run(text, f))
-        return Compiled(BuiltTarget(self.name, (self.file("vmfb"),), flags=tuple(flags)), [code])
+        flags = self.flags(request.manifest.metadata, not request.why_iree)
+        output = compiler.run(self.source(request), flags)
+        built = BuiltTarget(self.name, (self.file("vmfb"),), flags=tuple(flags), coverage=covered(output.coverage))
+        return Compiled(built, [output.module])
 
     def write(self, request: Request, compiled: Compiled) -> BuiltTarget:
         (request.folder / self.folder).mkdir(exist_ok=True)
         for file, data in zip(compiled.built.files, compiled.contents, strict=True):
             (request.folder / file).write_bytes(data)
         return compiled.built
+
+
+def covered(reasons: Mapping[str, Sequence[str]]) -> tuple[Coverage, ...]:
+    """The compiler's account of each function's dispatches, as a manifest holds it."""
+    return tuple(Coverage(name, each.count(""), tuple(filter(None, each))) for name, each in reasons.items())

@@ -13,7 +13,7 @@ from .base import Compiled, ModuleTarget, Request
 
 
 class Cpu(ModuleTarget):
-    backend, forms = "cpu", "cpu, cpu:NAME"
+    backend, forms, has_kernels = "cpu", "cpu, cpu:NAME", True
     architectures, defaults = r"[\w.-]+", ("host", "baseline")
 
     @classmethod
@@ -24,13 +24,14 @@ class Cpu(ModuleTarget):
     def runs_here(self) -> bool:
         return cpus.named(self.architecture).runs_here
 
-    def flags(self, metadata: Mapping[str, Any] | None = None) -> list[list[str]]:
-        choices = tuning.cpu_flags(tuning.Settings.of(metadata or {}))
-        return [[*cpus.named(self.architecture).flags, *tuned] for tuned in choices]
+    def flags(self, metadata: Mapping[str, Any] | None = None, own_kernels: bool = True) -> list[str]:
+        settings = tuning.Settings.of(metadata or {})
+        return [*cpus.named(self.architecture).flags, *tuning.cpu_flags(settings, own_kernels)]
 
     def compile(self, request: Request) -> Compiled:
         compiled, cpu = super().compile(request), cpus.named(self.architecture)
-        return compiled._replace(built=dataclasses.replace(compiled.built, machine=cpu.machine, features=cpu.features))
+        built = dataclasses.replace(compiled.built, machine=cpu.machine, features=cpu.features, checked=cpu.runs_here)
+        return compiled._replace(built=built)
 
     def check(self, request: Request, compiled: Compiled) -> None:
         if self.runs_here:

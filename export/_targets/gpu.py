@@ -18,8 +18,6 @@ from pinnion.runtime.format.manifest import BuiltTarget, Function, Manifest
 
 from .base import Compiled, ModuleTarget, Request
 
-OWN_KERNELS = "--pinnion-kernels"  # among a target's flags, it records that they were asked for
-
 # Those that IREE knows. Any other GPU gets the newest before it: a driver compiles older PTX for a newer GPU.
 _PTX = (60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 120, 121)
 
@@ -31,7 +29,7 @@ _TO_DISPATCHES = (
 
 
 class GpuTarget(ModuleTarget):
-    family = "gpu"
+    family, has_kernels = "gpu", True
     suffix: ClassVar[str]  # of the file that has the kernels
 
     @property
@@ -48,7 +46,7 @@ class GpuTarget(ModuleTarget):
         return build(self, *request)
 
     def write(self, request: Request, compiled: Compiled) -> BuiltTarget:
-        if request.own_kernels and compiled.kernels.left_to_iree:
+        if not request.why_iree and compiled.kernels.left_to_iree:
             function, reason = next(iter(compiled.kernels.left_to_iree.items()))
             warnings.warn(
                 f"On {self.name}, {function} runs on IREE's kernels, which are slower: {reason}. "
@@ -74,10 +72,10 @@ class Cuda(GpuTarget):
     def keeps_nan(self) -> bool:
         return self.version >= 80
 
-    def flags(self, metadata: Mapping[str, Any] | None = None) -> list[list[str]]:
+    def flags(self, metadata: Mapping[str, Any] | None = None, own_kernels: bool = True) -> list[str]:
         if not (known := [version for version in _PTX if version <= self.version]):
             raise PinnionError(f"IREE cannot compile for {self.name}. The oldest GPU that it supports is sm_{_PTX[0]}.")
-        return [["--iree-hal-target-device=cuda", f"--iree-cuda-target=sm_{max(known)}"]]
+        return ["--iree-hal-target-device=cuda", f"--iree-cuda-target=sm_{max(known)}"]
 
 
 class Hip(GpuTarget):
@@ -88,18 +86,13 @@ class Hip(GpuTarget):
     def hardware(self) -> gpu.Gpu:
         return gpu.Gpu("rocdl.barrier", 64 << 10)
 
-    def flags(self, metadata: Mapping[str, Any] | None = None) -> list[list[str]]:
-        return [["--iree-hal-target-device=hip", f"--iree-rocm-target={self.architecture}"]]
+    def flags(self, metadata: Mapping[str, Any] | None = None, own_kernels: bool = True) -> list[str]:
+        return ["--iree-hal-target-device=hip", f"--iree-rocm-target={self.architecture}"]
 
 
-def chose_iree(built: BuiltTarget) -> bool:
-    """Whether IREE's kernels were asked for. A lone module is from a format that had no choice."""
-    return built.backend in (Cuda.backend, Hip.backend) and len(built.files) > 1 and OWN_KERNELS not in built.flags
-
-
-def build(target: GpuTarget, folder: Path, manifest: Manifest, own_kernels: bool) -> Compiled:
+def build(target: GpuTarget, folder: Path, manifest: Manifest, why_iree: str = "") -> Compiled:
     """The target's line of the manifest, the contents of its files, and what is in them."""
-    (flags,), hardware = target.flags(), target.hardware
+    flags, hardware = target.flags(), target.hardware
     module, kernels = gpu.Module(hardware), Kernels({}, {})
     stages = {stage.name: stage.functions for entry in manifest.entries.values() for stage in entry.stages}
     arrays = {
@@ -108,13 +101,13 @@ def build(target: GpuTarget, folder: Path, manifest: Manifest, own_kernels: bool
     }
 
     def attempt(functions: Sequence[Function]) -> Kernels:
-        if not own_kernels or not functions:
-            return Kernels({}, {function.name: "IREE's kernels were asked for" for function in functions})
+        if why_iree or not functions:
+            return Kernels({}, {function.name: why_iree for function in functions})
         texts = {function: stablehlo.read(folder, function) for function in functions}
         text = stablehlo.join({f.name: t if _in_blocks(f) else gpu.without_routines(t) for f, t in texts.items()}, {})
-        return gpu.add_functions(
-            module, compiler.run(text, _TO_DISPATCHES), {f: arrays[f] for f in functions}, hardware
-        )
+        flow = compiler.run(text, _TO_DISPATCHES).module
+        with compiler.writing_kernels(text):
+            return gpu.add_functions(module, flow, {f: arrays[f] for f in functions}, hardware)
 
     def of(functions: Sequence[Function], family: str) -> list[Function]:
         return [function for function in functions if family in function.families]
@@ -130,12 +123,12 @@ def build(target: GpuTarget, folder: Path, manifest: Manifest, own_kernels: bool
     if not target.keeps_nan:
         left = {key: stablehlo.keeping_nan(text) for key, text in left.items()}
     contents = {
-        "vmfb": compiler.run(stablehlo.join(left, manifest.mapped()), flags) if left else b"",
+        "vmfb": compiler.run(stablehlo.join(left, manifest.mapped()), flags).module if left else b"",
         target.suffix: compiler.run_for_binary(module.text, flags, target.suffix),
         "constants": bytes(module.constants),
         "json": json.dumps(dataclasses.asdict(kernels)).encode(),
     }
-    built = BuiltTarget(target.name, tuple(map(target.file, contents)), flags=(*flags, *[OWN_KERNELS] * own_kernels))
+    built = BuiltTarget(target.name, tuple(map(target.file, contents)), flags=tuple(flags))
     return Compiled(built, list(contents.values()), kernels)
 
 

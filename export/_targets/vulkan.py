@@ -26,8 +26,8 @@ class Vulkan(ModuleTarget):
     backend = forms = "vulkan"
     family = "gpu"
 
-    def flags(self, metadata: Mapping[str, Any] | None = None) -> list[list[str]]:
-        return [[f"--iree-hal-target-device={_VULKAN}", vulkan.FLAG]]
+    def flags(self, metadata: Mapping[str, Any] | None = None, own_kernels: bool = True) -> list[str]:
+        return [f"--iree-hal-target-device={_VULKAN}", vulkan.FLAG]
 
     def source(self, request: Request) -> str:
         if "f64>" in (text := super().source(request)):

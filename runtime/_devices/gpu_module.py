@@ -77,6 +77,9 @@ class GpuModule(Module):
     ) -> Slots:
         return self._calls[function.name](slots, work, into)
 
+    def has_own_kernels(self, function: Function) -> bool:
+        return function.name in self._kernels.schedules
+
     def takes_any_rows(self, function: Function) -> bool:
         return function.name in self._mapped and self._is_block(function)
 

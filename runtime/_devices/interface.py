@@ -99,6 +99,11 @@ class Module(ABC):
     @abstractmethod
     def acquire(self) -> Context: ...
 
+    def has_own_kernels(self, function: Function) -> bool:
+        """Whether pinnion wrote any of the function's kernels, and not IREE."""
+        known = [each.own > 0 for each in self.target.coverage if each.function == function.name]
+        return any(known or (flag.startswith("--pinnion-kernels") for flag in self.target.flags))  # as in format 1
+
     def takes_any_rows(self, function: Function) -> bool:
         """Whether this function of a "map" stage takes work = (rows, 0), and no padding."""
         return False

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +13,8 @@ import safetensors.numpy
 
 from .artifact import read_file
 from .manifest import CHECKS, Entry, Family, Function, Manifest
+
+_WORKERS = 3
 
 
 @dataclass(frozen=True)
@@ -22,17 +26,31 @@ class Case:
     inputs: list[np.ndarray]
     answers: list[np.ndarray]
     tolerances: tuple[float, ...]  # absolute
+    workers: int = 1  # a split stage is called as each of so many, and the results are added
 
 
 def cases(folder: Path, manifest: Manifest, family: Family) -> Iterator[Case]:
-    arrays = safetensors.numpy.load(read_file(folder, manifest, CHECKS))
+    """Every call that checks a family's functions. A tile of few rows is called until it has seen all a vector's."""
+    arrays, mapped = safetensors.numpy.load(read_file(folder, manifest, CHECKS)), manifest.mapped()
     for entry, function in manifest.functions(family):
-        check = manifest.checks[function.name]
-        filled = [
-            np.resize(arrays[key], manifest.slot(entry, slot).stored.full_shape(function.rows))
-            for slot, key in zip((*function.inputs, *function.outputs), (*check.inputs, *check.answers), strict=True)
-        ]
-        yield Case(entry, function, filled[: len(check.inputs)], filled[len(check.inputs) :], check.tolerances)
+        kinds = [manifest.slot(entry, slot).stored for slot in (*function.inputs, *function.outputs)]
+        first, inputs = manifest.checks[function.name], len(function.inputs)
+        for check in (first, *first.more):
+            held = [arrays[key] for key in (*check.inputs, *check.answers)]
+            for start in range(0, len(held[-1]), function.rows) if function.name in mapped else [0]:
+                rows = np.arange(start, start + function.rows)
+                filled = [
+                    array.take(rows, 0, mode="wrap") if kind.rows else array.reshape(kind.shape)
+                    for array, kind in zip(held, kinds, strict=True)
+                ]
+                yield (case := Case(entry, function, filled[:inputs], filled[inputs:], check.tolerances))
+        if any(stage.kind == "split" and function in stage.functions for stage in entry.stages):
+            yield dataclasses.replace(case, workers=_WORKERS)
+
+
+def first_of_each(cases: Iterable[Case]) -> list[Case]:
+    """Each function's first case, which has the exported weights."""
+    return [next(own) for _, own in itertools.groupby(cases, lambda case: case.function)]
 
 
 def largest_error(result: np.ndarray, answer: np.ndarray) -> float:

@@ -172,6 +172,16 @@ class Check:
     inputs: tuple[str, ...]
     answers: tuple[str, ...]  # JAX's
     tolerances: tuple[float, ...]  # the largest absolute error allowed in each answer
+    more: tuple[Check, ...] = ()  # the function's other vectors
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """How much of a function for a CPU runs on pinnion's kernels."""
+
+    function: str
+    own: int  # dispatches
+    left_to_iree: tuple[str, ...]  # for each of the others, the reason
 
 
 @dataclass(frozen=True)
@@ -183,6 +193,9 @@ class BuiltTarget:
     machine: str = ""  # for CPU code, the architecture: "x86_64", "aarch64"
     features: tuple[str, ...] = ()  # for CPU code, the features that it needs, by LLVM's names
     flags: tuple[str, ...] = ()  # the compiler flags that were chosen for it
+    checked: bool = False  # whether its build ran the check vectors on it
+    coverage: tuple[Coverage, ...] = ()  # for CPU code that has pinnion's kernels
+    why_iree: str = ""  # why it has none of pinnion's kernels
 
     @property
     def backend(self) -> str:

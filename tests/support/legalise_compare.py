@@ -40,9 +40,9 @@ def load(folder, manifest, device, target):
     for each in (candidates := registry.expand([target])):
         if not isinstance(each, gpu.GpuTarget):
             ((_, function),) = manifest.functions("gpu")
-            code = compiler.run(stablehlo.read(folder, function), each.flags()[0])
+            code = compiler.run(stablehlo.read(folder, function), each.flags()).module
             return trial.Module(trial.open_device(device), BuiltTarget(each.name, ()), code)
-        built, contents, _ = gpu.build(each, folder, manifest, own_kernels=True)
+        built, contents, _ = gpu.build(each, folder, manifest)
         for file, content in zip(built.files, contents, strict=True):
             (folder / file).parent.mkdir(exist_ok=True)
             (folder / file).write_bytes(content)

@@ -29,7 +29,7 @@ def assert_sound(program, target, folder, assemblers=(), kernels="pinnion"):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(compiler, "invoke", dumping)
         patch.setenv("PINNION_CACHE", str(folder / "cache"))
-        built, contents, _ = gpu.build(*registry.expand(target), folder, traced.manifest, kernels == "pinnion")
+        built, contents, _ = gpu.build(*registry.expand(target), folder, traced.manifest, "asked" * (kernels == "iree"))
     (folder / Path(built.files[1]).name).write_bytes(contents[1])
     backend, _, architecture = target.partition(":")
     listings = sorted(folder.glob("*.ptx" if backend == "cuda" else "*.rocmasm"))

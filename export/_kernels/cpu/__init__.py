@@ -20,12 +20,10 @@ from iree.compiler import ir
 
 from pinnion.export._kernels.reader import operations
 
-from ._executable import Executable
+from ._executable import Coverage, Executable
 from ._loops import Machine
 
-__all__ = ["FLAG", "InvalidModule", "compile", "version"]
-
-InvalidModule = ir.MLIRError
+__all__ = ["FLAG", "Coverage", "compile", "version"]
 
 FLAG = "--pinnion-kernels-panel-kib="  # among the compiler's flags, with a number, it asks for these kernels
 
@@ -40,8 +38,10 @@ def version() -> str:
     ).hexdigest()
 
 
-def compile(source: bytes, flags: Sequence[str], iree: Callable[[bytes, Sequence[str]], bytes]) -> bytes:
-    """What `iree` gives for `source`, but with these kernels. One of `flags` is `FLAG`."""
+def compile(
+    source: bytes, flags: Sequence[str], iree: Callable[[bytes, Sequence[str]], bytes]
+) -> tuple[bytes, Coverage]:
+    """What `iree` gives for `source`, but with these kernels; and what they cover. One of `flags` is `FLAG`."""
     panel_kib = next(int(flag.removeprefix(FLAG)) for flag in flags if flag.startswith(FLAG))
     flags = [flag for flag in flags if not flag.startswith(FLAG)]
     early = [*(flag for flag in flags if not flag.startswith("--compile-to=")), "--emit-mlir-bytecode"]
@@ -54,7 +54,7 @@ def compile(source: bytes, flags: Sequence[str], iree: Callable[[bytes, Sequence
         # The kernels are left out until they are needed, or each of IREE's passes over the host's code would walk them.
         module = ir.Module.parse(iree(_bytecode(module), [*early, "--compile-from=flow", f"--compile-to={_PHASE}"]))
         executable.define_in(module)
-        return iree(_bytecode(module), [*flags, f"--compile-from={_PHASE}"])
+        return iree(_bytecode(module), [*flags, f"--compile-from={_PHASE}"]), executable.coverage
 
 
 def _bytecode(module: ir.Module) -> bytes:

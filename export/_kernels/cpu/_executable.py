@@ -19,8 +19,11 @@ from ._printer import Callee, Printer
 
 _KERNEL_STACK = 256 * 1024  # bytes
 _SCRATCH_ON_STACK = 256 * 1024  # IREE would allocate it, and fill it with zeros, in every call
+_UNPLANNED = "an array that is empty, or whose shape or type is not known"
 _AS_WRITTEN = "translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
 _INTERNAL = f"{_AS_WRITTEN}, llvm.linkage = #llvm.linkage<internal>"
+
+Coverage = dict[str, list[str]]  # by function, for each of its dispatches: why it keeps IREE's code, or nothing
 
 
 class Executable:
@@ -33,6 +36,8 @@ class Executable:
         self.called: set[str] = set()
         self.entries: dict[str, str] = {}  # the dispatches' functions, and a declaration of the body of each
         self.exports: list[str] = []
+        self.refused: dict[str, str] = {}  # the executables that have no kernel, each with the reason
+        self.coverage: Coverage = {}
 
     def take_over(self) -> None:
         top = list(operations(self.module.body))
@@ -41,10 +46,15 @@ class Executable:
                 self._add_kernel(op)
         for op in top:
             if op.name in ("util.func", "util.initializer"):
+                dispatches = len(_dispatched([op]))
                 for block in op.regions[0].blocks:
                     hoist_constants(block, block)
                     _import_buffers(block)
                     self._fuse(block)
+                if op.name == "util.func":  # one that was not inlined is named after its caller
+                    kept = [self.refused.get(name, _UNPLANNED) for name in _dispatched([op]) if name != self.name]
+                    found = self.coverage.setdefault(op.attributes["sym_name"].value.partition(".")[0], [])
+                    found += kept + [""] * (dispatches - len(kept))
         exports = "\n".join(
             f"""stream.executable.export public @{name} workgroups() -> (index, index, index) {{
               %one = arith.constant 1 : index
@@ -56,11 +66,7 @@ class Executable:
         if self.entries:
             text = f"stream.executable private @{self.name} {{ {exports} builtin.module {{ {functions} }} }}"
             ir.InsertionPoint(next(op for op in top if op.name == "flow.executable")).insert(ir.Operation.parse(text))
-        left = {
-            callee(op)
-            for op in within([op for op in top if op.name != "flow.executable"])
-            if op.name == "flow.dispatch"
-        }
+        left = set(_dispatched([op for op in top if op.name != "flow.executable"]))
         for op in top:
             if op.name == "flow.executable" and op.attributes["sym_name"].value not in left:
                 op.erase()
@@ -86,9 +92,11 @@ class Executable:
             loops = Loops(kernel, self.machine)
             for nest in kernel.nests:
                 loops.write(nest)
-        except Unsupported:
+        except Unsupported as reason:
+            self.refused[name] = str(reason)
             return
         if sum(buffer.size * BYTES[buffer.type] + 64 for buffer in kernel.scratch) > _KERNEL_STACK:
+            self.refused[name] = f"more than {_KERNEL_STACK >> 10} KiB of stack"
             return
         start = Writer("%t")
         for buffer, contents in kernel.scratch.items():
@@ -159,6 +167,10 @@ class Executable:
         self.exports.append(name)
         self.called |= {body, *printer.called}
         call.put_in_place_of(run, f"@{self.name}::@{name}")
+
+
+def _dispatched(ops: Sequence[ir.Operation]) -> list[str]:
+    return [callee(op) for op in within(ops) if op.name == "flow.dispatch"]
 
 
 def _function(arguments: Mapping[str, str], attributes: str, lines: Sequence[str]) -> str:

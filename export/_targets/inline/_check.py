@@ -32,17 +32,18 @@ def check(folder: Path, manifest: Manifest, routines: Mapping[str, Routine], lay
         )
         warnings.warn(message, stacklevel=2)
         return
-    found = {case.function: case for case in checks.cases(folder, manifest, "cpu")}
-    cases = {name: found[manifest.entries[name].stages[0].functions[0]] for name in routines}
+    names = {manifest.entries[name].stages[0].functions[0]: name for name in routines}
+    cases = [(names[case.function], case) for case in checks.cases(folder, manifest, "cpu") if case.function in names]
     with tempfile.TemporaryDirectory(prefix="pinnion-") as name:
         scratch = Path(name)
         (scratch / "check.c").write_text(check_program(manifest, routines))
-        (scratch / "given").write_bytes(b"".join(_given(cases[name], routines[name], layout) for name in routines))
+        calls = (bytes([list(routines).index(name)]) + _given(case, routines[name], layout) for name, case in cases)
+        (scratch / "given").write_bytes(b"".join(calls))
         include = f"-I{(folder / 'inline').absolute()}"
         toolchain.run([*compiler, "-std=c99", "-O1", include, "check.c", "-o", "check", "-lm"], scratch)
         toolchain.run([scratch / "check"], scratch)
         with (scratch / "results").open("rb") as results:
-            for name, case in cases.items():
+            for name, case in cases:
                 expected = dict(
                     zip(case.function.outputs, zip(case.answers, case.tolerances, strict=True), strict=True)
                 )

@@ -16,6 +16,7 @@ from pinnion.runtime.format.manifest import BuiltTarget
 
 class Native(Target):
     backend = folder = "native"
+    has_kernels = True
     forms, architectures, sole = "native, native:CPU", r"[\w.-]+", "native library"
 
     @classmethod
@@ -25,4 +26,4 @@ class Native(Target):
     def write(self, request: Request, compiled: Compiled) -> BuiltTarget:
         from ._build import build  # on demand: most builds do not need it
 
-        return build(request.folder, request.manifest, self.architecture or None)
+        return build(request, self.architecture or None)

@@ -9,33 +9,36 @@ from pathlib import Path
 
 from pinnion.export._compile import cpus
 from pinnion.export._targets import identifiers
+from pinnion.export._targets.base import Request
 from pinnion.runtime.format import checkpoint, checks
-from pinnion.runtime.format.manifest import STATE, BuiltTarget, Manifest
+from pinnion.runtime.format.manifest import STATE, BuiltTarget
 
 from . import _kernels, _sources, _tiles
 from ._builder import LibraryBuilder
 from ._interface import QUICK
 
 
-def build(folder: Path, manifest: Manifest, cpu: str | None) -> BuiltTarget:
-    """Add native/ to `folder`, and check it. With no `cpu`, it needs only this one's level of instructions."""
+def build(request: Request, cpu: str | None) -> BuiltTarget:
+    """Add native/ to the artifact, and check it. With no `cpu`, it needs only this one's level of instructions."""
+    folder, manifest = request.folder, request.manifest
     target = cpus.named(cpu) if cpu else cpus.own_level()
     name = identifiers.prefix(manifest.name)
     staged = {f.name for entry in manifest.entries.values() for stage in entry.stages for f in stage.functions}
     cases = [case for case in checks.cases(folder, manifest, "cpu") if case.function.name in staged]
-    tiles = [case for case in cases if case.entry is manifest.entries.get(QUICK) and case.function.rows]
+    firsts = checks.first_of_each(cases)
+    tiles = [case for case in firsts if case.entry is manifest.entries.get(QUICK) and case.function.rows]
     if not target.runs_here:
         slower = ", and predict takes one row at a time, so that its bits cannot depend on the batch" * bool(tiles)
         warnings.warn(
-            f"This machine cannot run {target.name} code, so the native library is not checked{slower}. Rebuild it on "
-            f"such a machine, or at least call {name}_verify there.",
-            stacklevel=6,
+            f"This machine cannot run {target.name} code, so the native library checks itself whenever it is opened"
+            f"{slower}. Rebuild it on such a machine.",
+            stacklevel=7,
         )
-        cases = _without(cases, tiles[1:])
+        cases, firsts = _without(cases, tiles[1:]), _without(firsts, tiles[1:])
 
     with tempfile.TemporaryDirectory(dir=folder) as temporary:
         builder = LibraryBuilder(Path(temporary), name)
-        kernels = _kernels.compile_for(target.name, folder, manifest, [case.function for case in cases], name)
+        kernels = _kernels.compile_for(target.name, request, [case.function for case in firsts], name)
         state = checkpoint.read(folder / STATE, manifest)
 
         def make(cases: Sequence[checks.Case]) -> None:
@@ -55,7 +58,8 @@ def build(folder: Path, manifest: Manifest, cpu: str | None) -> BuiltTarget:
         for file in files:
             (builder.folder / file).rename(folder / "native" / file)
     paths = tuple(f"native/{file}" for file in files)
-    return BuiltTarget(f"native:{target.name}", paths, target.machine, target.features, kernels.flags)
+    facts = target.machine, target.features, kernels.flags, target.runs_here, kernels.coverage
+    return BuiltTarget(f"native:{target.name}", paths, *facts)
 
 
 def _without(cases: Sequence[checks.Case], dropped: Sequence[checks.Case]) -> list[checks.Case]:

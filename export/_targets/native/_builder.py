@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 from pinnion.export._targets import toolchain
-from pinnion.runtime import PinnionError
+from pinnion.runtime.support.errors import FailedCheck, PinnionError
 
 # For the architecture's baseline, whatever the kernels need, so that `open` can report a CPU that lacks it.
 _FLAGS = ("-std=gnu11", "-fPIC", "-fno-fast-math", "-fno-lto", "-c")
@@ -41,12 +41,12 @@ class LibraryBuilder:
                 "and that programs may run in the output folder."
             ) from None
         if done.returncode < 0:
-            raise PinnionError(
+            raise FailedCheck(
                 f"The native library crashed in its check ({signal.Signals(-done.returncode).name}). "
                 "Raise the stack limit (ulimit -s) if it is small; otherwise report this."
             )
         if done.returncode:
-            raise PinnionError(f"The native library failed its check. {done.stderr.decode(errors='replace')[:1000]}")
+            raise FailedCheck(f"The native library failed its check. {done.stderr.decode(errors='replace')[:1000]}")
         return done.stdout
 
     def _compile(self, *arguments: str) -> None:

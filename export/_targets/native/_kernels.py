@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from pinnion.export._compile import compiler, stablehlo
+from pinnion.export._targets.base import Request, covered
 from pinnion.export._targets.cpu import Cpu
-from pinnion.runtime.format.manifest import Function, Manifest
+from pinnion.runtime.format.manifest import Coverage, Function
 
 _FLAGS = (
     "--iree-llvmcpu-link-embedded=false",
@@ -26,6 +26,7 @@ class Kernels:
     schedule: str
     code: bytes  # empty if the program only copies
     flags: tuple[str, ...]
+    coverage: tuple[Coverage, ...]
 
 
 def symbol(prefix: str, function: Function) -> str:
@@ -42,12 +43,10 @@ def takes_any_alignment(prefix: str, kernels: Iterable[str]) -> bool:
     return all(kernel.startswith(f"{prefix}_module_") for kernel in kernels)
 
 
-def compile_for(cpu: str, folder: Path, manifest: Manifest, functions: Sequence[Function], prefix: str) -> Kernels:
-    texts = {symbol(prefix, function): stablehlo.read(folder, function) for function in functions}
-    in_place = {symbol(prefix, function): function for function in manifest.mapped().values()}
-    text = stablehlo.join(texts, in_place, f"{prefix}_module")
-
-    flags, (schedule, code) = compiler.first_to_compile(
-        Cpu(cpu).flags(manifest.metadata), lambda flags: compiler.run_for_object(text, [*flags, *_FLAGS])
-    )
-    return Kernels(schedule.decode(), code, (*flags, *_FLAGS))
+def compile_for(cpu: str, request: Request, functions: Sequence[Function], prefix: str) -> Kernels:
+    texts = {symbol(prefix, function): stablehlo.read(request.folder, function) for function in functions}
+    in_place = {symbol(prefix, function): function for function in request.manifest.mapped().values()}
+    flags = (*Cpu(cpu).flags(request.manifest.metadata, not request.why_iree), *_FLAGS)
+    output = compiler.run_for_object(stablehlo.join(texts, in_place, f"{prefix}_module"), flags)
+    coverage = {f.name: output.coverage[symbol(prefix, f)] for f in functions if output.coverage}
+    return Kernels(output.module.decode(), output.code, flags, covered(coverage))

@@ -80,7 +80,8 @@ class Answer(NamedTuple):
 
 class Check(NamedTuple):
     function: str
-    inputs: list[int]  # offsets in the blob
+    workers: int
+    inputs: list[int]  # offsets in the blob, for each worker in turn
     storage: list[int]  # for a function that is given a buffer for each result: offsets in a handle's values
     answers: list[Answer]
 
@@ -129,8 +130,12 @@ def checks(cases: Iterable[Case], tables: Tables, blob: Blob) -> list[Check]:
             Answer(parse_slot(slot).name, _type(answer.dtype.name), answer.size, blob.add(answer.tobytes()), tolerance)
             for slot, answer, tolerance in zip(case.function.outputs, case.answers, case.tolerances, strict=True)
         ]
-        inputs = [blob.add(array.tobytes()) for array in case.inputs]
-        found.append(Check(case.function.name, inputs, storage[case.function.name], answers))
+        inputs = [
+            blob.add((np.int32([worker, case.workers]) if slot == WORK and case.workers > 1 else array).tobytes())
+            for worker in range(case.workers)
+            for slot, array in zip(case.function.inputs, case.inputs, strict=True)
+        ]
+        found.append(Check(case.function.name, case.workers, inputs, storage[case.function.name], answers))
     return found
 
 

@@ -16,7 +16,7 @@ from support.kernel_cases import PRODUCTS, SCHEDULES, normal
 
 
 def flags(cpu="host"):
-    return [*cpus.named(cpu).flags, *tuning.cpu_flags(tuning.Settings())[0]]
+    return [*cpus.named(cpu).flags, *tuning.cpu_flags(tuning.Settings())]
 
 
 def lowered(cases):
@@ -28,7 +28,7 @@ def lowered(cases):
 
 
 def assert_only_own_kernels(text, cpu):
-    host = compiler.run(text, [*flags(cpu), "--compile-to=executable-targets"]).decode()
+    host = compiler.run(text, [*flags(cpu), "--compile-to=executable-targets"]).module.decode()
     assert {name.endswith("_kernels") for name in re.findall(r"hal\.executable private @(\w+)", host)} == {True}
 
 
@@ -37,7 +37,9 @@ def run(cases, cpu="host", *, all_own=True):
     if all_own:
         assert_only_own_kernels(text, cpu)
     config = iree.Config("local-sync")
-    module = iree.load_vm_module(iree.VmModule.copy_buffer(config.vm_instance, compiler.run(text, flags(cpu))), config)
+    module = iree.load_vm_module(
+        iree.VmModule.copy_buffer(config.vm_instance, compiler.run(text, flags(cpu)).module), config
+    )
     given = [iree.asdevicearray(config.device, argument) for argument in arguments]
     results = module.main(*given)
     for before, after in zip(arguments, given, strict=True):
@@ -73,7 +75,7 @@ def test_a_build_uses_them(example, build):
 
 def test_a_function_with_loops_becomes_one_dispatch():
     text, _ = lowered({name: SCHEDULES[name] for name in ("while", "cond", "long sums")})
-    host = compiler.run(text, [*flags(), "--compile-to=hal"]).decode()
+    host = compiler.run(text, [*flags(), "--compile-to=hal"]).module.decode()
     assert len(re.findall(r"hal\.command_buffer\.dispatch", host)) == 1
 
 
@@ -93,7 +95,7 @@ def test_baseline_cpu():
 @pytest.mark.slow
 @pytest.mark.parametrize("cpu", ["skylake-avx512", "neoverse-v2"])
 def test_other_cpus_compile(cpu):
-    assert b"\x7fELF" in compiler.run(lowered(PRODUCTS)[0], flags(cpu))
+    assert b"\x7fELF" in compiler.run(lowered(PRODUCTS)[0], flags(cpu)).module
 
 
 @pytest.mark.slow

@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 
 from pinnion import export, runtime
+from support import graph_programs
+from support.legalise_compare import call, is_wide, stored
 from support.legalise_programs import program
 
 SEEDS = range(*map(int, os.environ.get("PINNION_SEEDS", "0:40").split(":")))
 FOUND = [77]  # the gradient of a strided column: see `_indexing._pad`
+MISWIRED = [35, 94]  # graphs that IREE gets wrong when it fuses values that have several uses: see `compiler.FLAGS`
 
 
 @pytest.mark.parametrize(
@@ -29,3 +32,18 @@ def test_a_random_program(seed, build, device):
         value = np.asarray(value)
         tolerance = 256 * precision.eps * max(1, abs(value).max())
         np.testing.assert_allclose(got[name], value, rtol=0, atol=tolerance, err_msg=f"{name} of {x.dtype} {layers}")
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=pytest.mark.slow if seed > 2 else ()) for seed in sorted({*SEEDS, *MISWIRED})]
+)
+def test_a_random_graph(seed, device):
+    """On pinnion's kernels, with no others to fall back on."""
+    function, arguments = graph_programs.program(seed)
+    got = call(function, arguments, device, "cpu:host" if device == "cpu" else None)
+    with jax.enable_x64(is_wide(arguments)):
+        want = jax.jit(stored(function), compiler_options={"xla_backend_optimization_level": 0})(*arguments)
+    for name, value in jax.device_get(want).items():
+        assert np.isfinite(value).all()
+        tolerance = 64 * np.finfo(arguments[0].dtype).eps * max(1, abs(value).max())
+        np.testing.assert_allclose(got[name], value, rtol=0, atol=tolerance, err_msg=f"{name}, {function.__name__}")

@@ -91,7 +91,7 @@ def test_a_gpu_newer_than_iree_gets_ptx_that_assembles_for_it(tmp_path):
     [("sm_75", "sm_75"), ("sm_86", "sm_86"), ("sm_90a", "sm_89"), ("sm_100", "sm_89"), ("sm_130", "sm_121")],
 )
 def test_the_ptx_is_never_newer_than_the_gpu(target, ptx):
-    assert f"--iree-cuda-target={ptx}" in Cuda(target).flags()[0]
+    assert f"--iree-cuda-target={ptx}" in Cuda(target).flags()
 
 
 def test_vulkan_refuses_float64(build):

@@ -27,8 +27,10 @@ def compiler(require):
 
 
 def test_loops_and_branches_match_jax(build, monkeypatch):
-    plain = tuning.cpu_flags(tuning.Settings())[-1:]  # IREE's own kernels, which leave all control flow to the schedule
-    monkeypatch.setattr(tuning, "cpu_flags", lambda settings: plain)
+    plain = tuning.cpu_flags(
+        tuning.Settings(), False
+    )  # IREE's own kernels, which leave all control flow to the schedule
+    monkeypatch.setattr(tuning, "cpu_flags", lambda *_: plain)
     table = np.linspace(-1, 1, 400, dtype="float32").reshape(20, 20)
 
     def model(x, turns):

@@ -78,8 +78,9 @@ typedef struct {
 typedef struct {
     const char *name;
     compiled *code;
+    int workers; /* it is called as each, and the results are added */
     int input_count, storage_count, output_count;
-    const size_t *inputs;  /* offsets in BLOB */
+    const size_t *inputs;  /* offsets in BLOB, for each worker in turn */
     const size_t *storage; /* for a function that is given a buffer for each result: offsets in a handle's values */
     const answer *answers;
 } check;
