@@ -7,6 +7,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,8 +16,13 @@ from pinnion.runtime.data.columns import Table, listed, matches
 from pinnion.runtime.data.tables import open_table
 from pinnion.runtime.format.manifest import Array, Manifest
 
+if TYPE_CHECKING:
+    from pinnion.export.program.stages import Program
 
-def read_inputs(path: Path, manifest: Manifest, entry: str, columns: Sequence[str] | None) -> dict[str, np.ndarray]:
+
+def read_inputs(
+    path: Path, manifest: Manifest | Program, entry: str, columns: Sequence[str] | None
+) -> dict[str, np.ndarray]:
     """Each input of the entry point, in its dtype. The first axis is as long as the file makes it."""
     inputs = manifest.entries[entry].inputs
     labels = {name: column_names(name, row_shape(array)) for name, array in inputs.items()}
@@ -24,7 +30,7 @@ def read_inputs(path: Path, manifest: Manifest, entry: str, columns: Sequence[st
     if [len(names) for names in labels.values()] == [len(coordinates)]:
         labels = dict.fromkeys(inputs, coordinates)
     table = open_table(path, columns or [label for names in labels.values() for label in names])
-    outputs = [*manifest.entries["predict"].outputs, *manifest.metadata.get("fields", ())]
+    outputs = [*(manifest.entries["predict"].outputs or ()), *manifest.metadata.get("fields", ())]
     arrays = _select(table, labels, columns, table.series([*inputs, *coordinates], outputs))
     return {name: _conform(arrays[name], array, f"{path}: '{name}'") for name, array in inputs.items()}
 

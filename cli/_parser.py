@@ -48,7 +48,7 @@ def parser() -> argparse.ArgumentParser:
         "export",
         "compile a program into an artifact",
         "The script is imported, so keep its own work under `if __name__ == '__main__'`.",
-        _export,
+        *(_export, _columns),
     )
     command(
         "train",
@@ -95,6 +95,7 @@ def _export(sub: argparse.ArgumentParser) -> None:
     sub.add_argument("-o", "--output", type=Path, metavar="FOLDER", help="the artifact (default: artifacts/SCRIPT)")
     sub.add_argument("--target", action="extend", type=_list, help=f"{_TARGETS} (default: cpu)")
     sub.add_argument("--kernels", choices=_KERNELS, default="pinnion", help=f"{_WHOSE} (default: pinnion)")
+    sub.add_argument("--examples", type=Path, metavar="FILE", help=f"real inputs, for the check vectors: {_DATA}")
     sub.add_argument("--tune", action="store_true", help="time several compiler settings here, and keep the fastest")
     sub.add_argument("--overwrite", action="store_true", help="replace an artifact even if it has been trained")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import difflib
 import importlib
 import inspect
@@ -12,6 +13,7 @@ import types
 from pathlib import Path
 from typing import Any
 
+from pinnion.cli._inputs import read_inputs
 from pinnion.runtime import PinnionError
 from pinnion.runtime.support.progress import Progress
 
@@ -22,14 +24,21 @@ def run(options: argparse.Namespace) -> None:
     script, colon, name = options.program.rpartition(":")
     if not (colon and name.isidentifier()):
         script, name = options.program, "program"
+    if options.columns and not options.examples:
+        raise PinnionError("--columns chooses among the columns of --examples. Give that too, or neither.")
     is_file = script.endswith(".py") or os.sep in script
     if is_file and not Path(script).is_file():
         raise PinnionError(f"There is no file {script}. Give a script and a name in it, as in model.py:program.")
     with Progress(f"importing {script}"):
         from pinnion import export
+        from pinnion.export.program.inputs import conformed
 
         module = _import_file(Path(script)) if is_file else _import_module(script)
         program = _program(_attribute(module, name, script), f"{script}:{name}")
+    if options.examples:
+        entry = "step" if "step" in program.entries and program.entries["step"].inputs else "predict"
+        examples = read_inputs(options.examples, program, entry, options.columns)
+        program = dataclasses.replace(program, examples=conformed(examples, program.entries[entry].inputs))
     for line in description(program.metadata):
         print(line, flush=True)
     output = options.output or Path("artifacts", Path(script).stem if is_file else script.rpartition(".")[2])

@@ -120,7 +120,7 @@ def _build(
             checkpoint.write(new / STATE, traced.manifest, program.state)
 
             def with_checks() -> Manifest:
-                checks, arrays = check_vectors(traced, program.state)
+                checks, arrays = check_vectors(traced, program.state, program.examples)
                 (new / CHECKS).write_bytes(safetensors.numpy.save(arrays))
                 versions = {tool: importlib.metadata.version(tool) for tool in _TOOLS}
                 return dataclasses.replace(

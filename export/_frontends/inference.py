@@ -9,24 +9,33 @@ import jax
 
 from pinnion.export.independence import require_independent_rows
 from pinnion.export.program.entries import row_entries
-from pinnion.export.program.inputs import declared
+from pinnion.export.program.inputs import conformed, declared
 from pinnion.export.program.models import adapt
 from pinnion.export.program.stages import Program, is_wide
 from pinnion.export.program.user_code import blamed
 from pinnion.runtime.format.manifest import Array
 
 
-def inference(model: Any, inputs: Mapping[str, Array], *, variables: Any = None, derivatives: bool = False) -> Program:
+def inference(
+    model: Any,
+    inputs: Mapping[str, Array],
+    *,
+    variables: Any = None,
+    derivatives: bool = False,
+    examples: Mapping[str, Any] | None = None,
+) -> Program:
     """A program that evaluates `model`: an NNX module, a Linen module with its `variables`, or a JAX function.
 
     The model gets the inputs in order, and returns an array (named "y") or a dict of arrays. A function that is given
     `variables` gets them first, and they become state. With `derivatives`, the program has `jvp`, `vjp` and `jacobian`.
+    `examples` gives real values of the inputs, as in `{"x": rows}`, for the check vectors. The artifact keeps a few.
     """
     inputs = declared(inputs)
+    examples = conformed(examples, inputs)
     network = adapt(model, variables, inputs)
     entries = row_entries(network.evaluate, inputs, derivatives, network.state)
     if any(array.rows for array in inputs.values()):
         with jax.enable_x64(is_wide(inputs, network.state)), blamed(inputs):
             arrays = list(inputs.values())
             require_independent_rows(network.evaluate, network.state, arrays, "The model", derivatives=derivatives)
-    return Program(network.state, entries)
+    return Program(network.state, entries, examples=examples)

@@ -12,11 +12,11 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from pinnion.export._trace.references import sample
+from pinnion.export._trace.samples import sample
 from pinnion.export._trace.tracing import SAMPLE_ROWS
 from pinnion.export.independence import require_independent_rows
 from pinnion.export.program.entries import row_entries
-from pinnion.export.program.inputs import check_name, declared
+from pinnion.export.program.inputs import check_name, conformed, declared
 from pinnion.export.program.models import Network, adapt
 from pinnion.export.program.stages import LOSSES, Arrays, Entry, Program, Stage, StageCall, is_wide
 from pinnion.export.program.trees import NamedTree
@@ -34,11 +34,13 @@ def training(
     labels: Mapping[str, Array],
     *,
     variables: Any = None,
+    examples: Mapping[str, Any] | None = None,
 ) -> Program:
     """A program with `predict`, `step`, and the step's two halves, `gradient` and `apply`.
 
     `loss(model, *inputs, *labels)` returns one loss for each row of `rows` inputs, or a scalar for `fixed` ones; or
-    `(loss, metrics)`, with a dict of metrics of that same shape. It gets the model in training mode.
+    `(loss, metrics)`, with a dict of metrics of that same shape. It gets the model in training mode. `examples`
+    are as in `inference`, and may hold labels too.
     """
     inputs, labels = declared(inputs), declared(labels, "labels")
     if both := inputs.keys() & labels.keys():
@@ -48,6 +50,7 @@ def training(
             f"The optimizer must be an Optax transformation such as optax.adam(1e-3), not {optimizer!r}."
         )
     batch = inputs | labels
+    examples = conformed(examples, batch)
     network = adapt(model, variables, batch)
     if not network.params.names:
         raise PinnionError("The model has no weights to train. Give a function its weights as `variables`.")
@@ -56,7 +59,7 @@ def training(
         objective = _Objective(network, loss, batch, state)
         update = _Update(network.params, optimizer, objective)
     entries = row_entries(network.evaluate, inputs, False, state) | update.entries(batch)
-    return Program(state | update.tree.initial, entries)
+    return Program(state | update.tree.initial, entries, examples=examples)
 
 
 class _Objective:

@@ -6,8 +6,12 @@ moves when its inputs move by a rounding error. So an ill-conditioned function i
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import hashlib
+import itertools
+import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,15 +19,20 @@ import jax
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from pinnion.runtime.format.checks import magnitude
-from pinnion.runtime.format.manifest import REPORT, WORK, Array, Check, Entry, Function, Loop, Stage, to_stored
-from pinnion.runtime.format.slots import input_slot, state_slot, value_slot
+from pinnion.runtime.format.checks import magnitude, rounding
+from pinnion.runtime.format.manifest import REPORT, WORK, Check, Entry, Function, Loop, Stage, to_stored
+from pinnion.runtime.format.slots import OPTIMIZER, PARAMS, input_slot, parse_slot, state_slot, value_slot
 
-from .tracing import SAMPLE_ROWS, TracedProgram
+from . import samples
+from .decisions import Decisions, Reached
+from .search import Search
+from .tracing import TracedProgram
 
-_ROUNDINGS = {"float16": 8, "float32": 128, "float64": 4096}
 _SENSITIVITIES = 32
 _LOOP_STEPS = 2
+_SMALL_BYTES = 1 << 20
+_USERS_OWN = ("predict", "step")  # the other entry points are made from these
+_GIVEN = (input_slot(""), value_slot(""), state_slot(PARAMS))
 _QUICK = {
     "xla_backend_optimization_level": 0,
     "xla_cpu_use_fusion_emitters": False,
@@ -49,41 +58,87 @@ def quick_options() -> dict[str, Any]:
     return _QUICK if known(_QUICK) else {name: value for name, value in _QUICK.items() if known({name: value})}
 
 
-def sample(array: Array, rows: int, seed: int = 0, *, signed: bool = False) -> np.ndarray:
-    """Values that most models accept: reals between 0 and 1, and integers 0 or 1. `signed` widens the odd rows."""
-    random, shape = np.random.default_rng(seed), array.full_shape(rows)
-    if np.dtype(array.dtype).kind not in "fc":
-        return np.asarray(random.integers(0, 2, shape), array.dtype)
-    parts = random.uniform(0.05, 0.95, (2, *shape))
-    if signed and array.rows:
-        parts[:, 1::2] = random.normal(size=parts[:, 1::2].shape)
-    return np.asarray(parts[0] + 1j * parts[1] if np.dtype(array.dtype).kind == "c" else parts[0], array.dtype)
-
-
-def check_vectors(traced: TracedProgram, state: Mapping[str, np.ndarray]) -> tuple[dict[str, Check], Slots]:
+def check_vectors(
+    traced: TracedProgram, state: Mapping[str, np.ndarray], examples: Mapping[str, np.ndarray]
+) -> tuple[dict[str, Check], Slots]:
     """Each function's check, and the arrays that the checks name."""
-    answers = _Answers(traced)
     start = {state_slot(name): to_stored(array) for name, array in state.items()}
+    answers = _Answers(traced, start)
     with jax.enable_x64(True):
-        for entry in traced.manifest.entries.values():
-            answers.entry(entry, start)
+        for name, entry in traced.manifest.entries.items():
+            answers.entry(entry, examples, warn=name in _USERS_OWN)
     return answers.checks, answers.arrays
 
 
 class _Answers:
-    def __init__(self, traced: TracedProgram) -> None:
-        self._traced = traced
+    def __init__(self, traced: TracedProgram, state: Slots) -> None:
+        self._traced, self._state = traced, state
         self._compiled: dict[str, Any] = {}
+        self._decisions: dict[str, Decisions] = {}  # by stage, of those whose inputs are searched for
         self._random = np.random.default_rng(0)
+        self._lost: dict[str, int] = {}  # by function, how many answers of its first vector are not finite
+        self._warned: set[str] = set()
         self.checks: dict[str, Check] = {}
         self.arrays: Slots = {}
 
-    def entry(self, entry: Entry, state: Slots) -> None:
-        signed = entry.stages[0].kind == "map"  # in a sum, one row outside the model's domain would hide all the others
-        slots = state | {
-            input_slot(name): to_stored(sample(array, SAMPLE_ROWS, seed, signed=signed))
-            for seed, (name, array) in enumerate(entry.inputs.items())
-        }
+    def entry(self, entry: Entry, examples: Mapping[str, np.ndarray], warn: bool) -> None:
+        """A vector at the exported weights, and then some at others, as an optimiser's second step would meet them."""
+        if all(stage.functions[0].name in self.checks for stage in entry.stages):
+            return
+        may_not_end = any(self._follow(stage, _GIVEN).may_not_end for stage in entry.stages)
+        other = self._state if may_not_end else _perturbed(self._state)
+        inputs = self._search(entry, other, examples, may_not_end, warn) if entry.inputs else [{}]
+        after = self._stages(entry, self._state | inputs[0])
+        moments = {slot: array for slot, array in after.items() if slot.startswith(state_slot(OPTIMIZER))}
+        if not may_not_end and all(np.isfinite(array).all() for array in moments.values()):
+            other = other | moments
+        same = all(other[slot] is array for slot, array in self._state.items())
+        for given in inputs[same:]:
+            self._stages(entry, other | given)
+        for loop, state in itertools.product(entry.loops, [self._state, other][: 2 - same]):
+            self._loop(entry, loop, state)
+
+    def _follow(self, stage: Stage, moved: tuple[str, ...]) -> Decisions:
+        reference = self._traced.references[stage.name]
+        return Decisions(reference.jaxpr, [slot.startswith(moved) for slot in reference.function.inputs])
+
+    def _search(
+        self, entry: Entry, state: Slots, examples: Mapping[str, np.ndarray], may_not_end: bool, warn: bool
+    ) -> list[Slots]:
+        """Inputs for the entry point. One that `may_not_end` gets only the user's, or the usual sample."""
+        stage = entry.stages[0]
+        decisions = self._decisions[stage.name] = self._follow(stage, (input_slot(""),))
+        outputs = self._traced.references[stage.name].function.outputs
+        moving = [
+            slot for slot in itertools.compress(outputs, decisions.moved_results) if parse_slot(slot).space == "value"
+        ]
+        state = state | {WORK: self._work(stage)}
+
+        def stored(inputs: samples.Inputs) -> Slots:
+            return {input_slot(name): to_stored(array) for name, array in inputs.items()}
+
+        search = Search(decisions, moving, lambda inputs: self._call(entry, stage, state | stored(inputs)), may_not_end)
+        # In a sum, one row outside the model's domain would hide all the others.
+        given = samples.starts(entry.inputs, examples, signed=stage.kind == "map")
+        flops = functools.cache(lambda: (self._compiled[stage.name].cost_analysis() or {}).get("flops", 0))
+        kept = search.inputs(given, flops)
+        if warn:
+            self._warn(search)
+        return [stored(inputs) for inputs in kept]
+
+    def _warn(self, search: Search) -> None:
+        faults = [f"give '{parse_slot(slot).name}' a finite value that varies" for slot in sorted(search.constant)]
+        faults += [f"reach both sides of the choice{line}" for line in search.lines]
+        if new := [fault for fault in faults if fault not in self._warned]:
+            self._warned.update(new)
+            warnings.warn(
+                f"The check vectors could miss a wrong answer: no inputs were found that {'; or that '.join(new)}. "
+                "If real inputs do, give some as `examples` (on the command line, --examples FILE).",
+                stacklevel=9,
+            )
+
+    def _stages(self, entry: Entry, slots: Slots) -> Slots:
+        """Records a vector for each function, and gives the slots after the last stage."""
         for stage in entry.stages:
             known: dict[int, tuple[Slots, dict[str, float]]] = {}
             for function in stage.functions:
@@ -91,9 +146,8 @@ class _Answers:
                 if (count := int(slots[WORK][0])) not in known:
                     known[count] = self._answer(entry, [stage], slots)
                 self._record(function, slots, *known[count])
-            slots |= known[count][0]
-        for loop in entry.loops:
-            self._loop(entry, loop, state)
+            slots = slots | known[count][0]
+        return slots
 
     def _loop(self, entry: Entry, loop: Loop, state: Slots) -> None:
         stages, slots = (
@@ -106,29 +160,30 @@ class _Answers:
         for function in loop.functions:
             self._record(function, {**state, WORK: np.array([_LOOP_STEPS, 0], np.int32)}, answers, tolerances)
 
-    def _work(self, stage: Stage, function: Function) -> np.ndarray:
+    def _work(self, stage: Stage, function: Function | None = None) -> np.ndarray:
         if stage.kind != "sum":
             return np.array([0, 1], np.int32)
         reference = self._traced.references[stage.name].function
-        rows = min(
-            function.rows - 3, reference.rows - 3, 2 * reference.tile + 3
-        )  # several tiles, and one that is short
+        rows = min((function or reference).rows, reference.rows, 2 * reference.tile + 6) - 3  # tiles, and a short one
         return np.array([max(rows, 1), 0], np.int32)
 
     def _run(self, entry: Entry, stages: Sequence[Stage], slots: Slots) -> Slots:
         results: Slots = {}
         for stage in stages:
-            reference = self._traced.references[stage.name]
-            function, held = reference.function, slots | results
-            shapes = [
-                self._traced.manifest.slot(entry, slot).stored.full_shape(function.rows) for slot in function.inputs
-            ]
-            arguments = [np.resize(held[slot], shape) for slot, shape in zip(function.inputs, shapes, strict=True)]
-            if stage.name not in self._compiled:
-                lowered = jax.jit(jaxpr_as_fun(reference.jaxpr)).trace(*arguments).lower()
-                self._compiled[stage.name] = lowered.compile(quick_options())
-            results |= zip(function.outputs, map(np.array, self._compiled[stage.name](*arguments)), strict=True)
+            results |= self._call(entry, stage, slots | results)[0]
         return results
+
+    def _call(self, entry: Entry, stage: Stage, slots: Slots) -> tuple[Slots, Reached]:
+        reference = self._traced.references[stage.name]
+        function, decisions = reference.function, self._decisions.get(stage.name)
+        shapes = [self._traced.manifest.slot(entry, slot).stored.full_shape(function.rows) for slot in function.inputs]
+        arguments = [np.resize(slots[slot], shape) for slot, shape in zip(function.inputs, shapes, strict=True)]
+        if stage.name not in self._compiled:
+            plain = jaxpr_as_fun(reference.jaxpr)
+            run = decisions if decisions and decisions.found else lambda *arguments: (plain(*arguments), {})
+            self._compiled[stage.name] = jax.jit(run).trace(*arguments).lower().compile(quick_options())
+        results, reached = jax.tree.map(np.array, self._compiled[stage.name](*arguments))
+        return dict(zip(function.outputs, results, strict=True)), reached
 
     def _answer(self, entry: Entry, stages: Sequence[Stage], slots: Slots) -> tuple[Slots, dict[str, float]]:
         answers = self._run(entry, stages, slots)
@@ -142,20 +197,31 @@ class _Answers:
         return answers, tolerances
 
     def _nudged(self, array: np.ndarray) -> np.ndarray:
-        """Moved by a rounding error. Whole numbers stay, since a program may use them as counts or compare them."""
+        """Moved by a rounding error. Small whole numbers stay, since a program may use them as counts or compare them."""
         if array.dtype.kind != "f":
             return array
         towards = np.where(self._random.random(array.shape) < 0.5, np.inf, -np.inf).astype(array.dtype)
         with np.errstate(all="ignore"):
-            return np.where(array == np.rint(array), array, np.nextafter(array, towards))
+            whole = (array == np.rint(array)) & (abs(np.spacing(array)) < 1 / 16)
+            return np.where(whole | np.isinf(array), array, np.nextafter(array, towards))
 
     def _record(self, function: Function, slots: Slots, answers: Slots, tolerances: Mapping[str, float]) -> None:
-        if function.name not in self.checks:
-            self.checks[function.name] = Check(
-                tuple(self._keep(slots[slot]) for slot in function.inputs),
-                tuple(self._keep(answers[slot]) for slot in function.outputs),
-                tuple(tolerances[slot] for slot in function.outputs),
-            )
+        """A later vector is left out if it overflows, or reads sums that outweigh the state, such as JᵀJ."""
+        first = self.checks.get(function.name)
+        lost = sum(np.count_nonzero(~np.isfinite(answers[slot])) for slot in function.outputs)
+        sums = sum(slots[slot].nbytes for slot in function.inputs if slot.startswith(value_slot("")))
+        heavy = sums > max(_SMALL_BYTES, sum(array.nbytes for array in self._state.values()))
+        if lost > self._lost.setdefault(function.name, lost) or (first and heavy):
+            return
+        check = Check(
+            tuple(self._keep(slots[slot]) for slot in function.inputs),
+            tuple(self._keep(answers[slot]) for slot in function.outputs),
+            tuple(tolerances[slot] for slot in function.outputs),
+        )
+        if first is None:
+            self.checks[function.name] = check
+        elif all(check.inputs != known.inputs for known in (first, *first.more)):
+            self.checks[function.name] = dataclasses.replace(first, more=(*first.more, check))
 
     def _keep(self, array: np.ndarray) -> str:
         """Store an array once, under a name made from its content."""
@@ -164,9 +230,12 @@ class _Answers:
         return name
 
 
-def rounding(answer: np.ndarray) -> float:
-    """How far rounding alone may move an answer."""
-    if answer.dtype.kind != "f":
-        return 0.0
-    limits = np.finfo(answer.dtype)  # below `tiny`, a device may flush to zero
-    return _ROUNDINGS[answer.dtype.name] * float(limits.eps) * magnitude(answer) + float(limits.tiny)
+def _perturbed(state: Slots) -> Slots:
+    """Each weight moved by some per cent, and kept to its sign. Zeros, which hide what they multiply, become positive."""
+    random, state = np.random.default_rng(0), dict(state)
+    for slot, array in state.items():
+        if slot.startswith(state_slot(PARAMS)) and array.dtype.kind == "f":
+            noise = random.uniform(-0.1, 0.1, array.shape)
+            zeros = abs(noise) / math.sqrt(math.prod(array.shape[:-1]) or 1)
+            state[slot] = np.where(array == 0, zeros, array * (1 + noise)).astype(array.dtype)
+    return state

@@ -10,10 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from pinnion.export._trace.references import quick_options, rounding, sample
+from pinnion.export._trace.references import quick_options
+from pinnion.export._trace.samples import sample
 from pinnion.export._trace.tracing import SAMPLE_ROWS
 from pinnion.export.program.jaxprs import nested
-from pinnion.runtime.format.checks import largest_error
+from pinnion.runtime.format.checks import largest_error, rounding
 from pinnion.runtime.format.manifest import Array, to_stored
 
 _MAGNITUDES = [sign * 10.0**power for power in (0, 1, -1, 2, -2, 3, -3, 4, 5, 6, -6, 9, -9) for sign in (1, -1)]

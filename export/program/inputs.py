@@ -37,6 +37,31 @@ def declared(inputs: Mapping[str, Array], what: str = "inputs") -> dict[str, Arr
     return dict(inputs)
 
 
+def conformed(examples: Mapping[str, Any] | None, inputs: Mapping[str, Array]) -> dict[str, np.ndarray]:
+    """The user's `examples`, checked, and in the inputs' dtypes."""
+    if not isinstance(examples, Mapping | None) or not (examples or {}).keys() <= inputs.keys():
+        given = f"one of {list(examples)}" if isinstance(examples, Mapping) else type(examples).__name__
+        raise PinnionError(f"`examples` must be a dict of arrays for any of {', '.join(inputs)}, not {given}.")
+    found = {}
+    for name, values in (examples or {}).items():
+        array, wanted = inputs[name], np.dtype(inputs[name].dtype)
+        try:
+            values = np.asarray(values)
+            with np.errstate(all="ignore"):
+                found[name] = values.astype(wanted, casting="same_kind" if wanted.kind in "fc" else "unsafe")
+            fits = values.size and values.shape == array.full_shape(len(values) if values.ndim else 0)
+        except (TypeError, ValueError):
+            raise PinnionError(f"The examples of '{name}' are not an array of {wanted}. Give {array}.") from None
+        if not fits:
+            raise PinnionError(f"The examples of '{name}' have shape {values.shape}. Give {array}.")
+        if (np.isinf(found[name]) > np.isinf(values) if wanted.kind in "fc" else found[name] != values).any():
+            raise PinnionError(f"The examples of '{name}' have values that {wanted} cannot hold. Correct them.")
+    counts = {name: len(values) for name, values in found.items() if inputs[name].rows}
+    if len(set(counts.values())) > 1:
+        raise PinnionError(f"The examples have different numbers of rows: {counts}. Give each input the same rows.")
+    return found
+
+
 def check_name(name: object, what: str) -> None:
     if not isinstance(name, str) or not name or "/" in name or not name.isprintable():
         raise PinnionError(f"{name!r} cannot name an {what}. Use printable text with no '/'.")

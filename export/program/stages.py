@@ -83,6 +83,7 @@ class Program:
     entries: Mapping[str, Entry]
     identity: str = ""
     metadata: Mapping[str, Any] = field(default_factory=dict)  # JSON, copied to the manifest
+    examples: Mapping[str, np.ndarray] = field(default_factory=dict)  # of some inputs, for the check vectors
 
     def __repr__(self) -> str:
         return f"<Program with the entry points {', '.join(self.entries)}>"

@@ -14,6 +14,7 @@ import safetensors.numpy
 from .artifact import read_file
 from .manifest import CHECKS, Entry, Family, Function, Manifest
 
+_ROUNDINGS = {"float16": 8, "float32": 128, "float64": 4096}
 _WORKERS = 3
 
 
@@ -64,3 +65,11 @@ def largest_error(result: np.ndarray, answer: np.ndarray) -> float:
 def magnitude(array: np.ndarray) -> float:
     """The largest finite absolute value."""
     return float(np.abs(array[np.isfinite(array)]).max(initial=0))
+
+
+def rounding(answer: np.ndarray) -> float:
+    """How far rounding alone may move an answer."""
+    if answer.dtype.kind != "f":
+        return 0.0
+    limits = np.finfo(answer.dtype)  # below `tiny`, a device may flush to zero
+    return _ROUNDINGS[answer.dtype.name] * float(limits.eps) * magnitude(answer) + float(limits.tiny)
