@@ -24,6 +24,7 @@ _TESTS = ("eq", "ne", "is_finite")
 _CHOICES = ("select_n", "cond")
 _WRAPPERS = ("_where", "clip", "relu")  # JAX's functions that are nothing but a decision of their caller's
 _JAX = os.path.dirname(jax.__file__) + os.sep
+_FORMULAS = ("ops", "scipy", "nn", "numpy/reductions", "numpy/linalg", "numpy/indexing", "lax/slicing")  # in jax._src
 
 
 class Decision(NamedTuple):
@@ -56,7 +57,7 @@ class Decisions:
                 chooses = name in _CHOICES and given[0] and id(eqn.invars[0]) not in compared
                 if (chooses or name in _ORDERINGS + _TESTS) and (decision := _decision(eqn, wrapper or eqn)):
                     self.found[place] = decision
-                    compared.add(id(eqn.outvars[0]))
+                    compared.update(id(result) for result in eqn.outvars if result.aval.dtype == bool)  # type: ignore[attr-defined]
                 results = self._through(eqn, given, place, wrapper)
                 live.update(id(variable) for variable, is_moved in zip(eqn.outvars, results, strict=True) if is_moved)
         return [id(atom) in live for atom in jaxpr.outvars]
@@ -137,17 +138,26 @@ def _decision(eqn: JaxprEqn, call: JaxprEqn) -> Decision | None:
     """`call` is the equation that the user wrote. A library's tests are for NaN and the like, and are left out."""
     name, dtype = eqn.primitive.name, eqn.invars[0].aval.dtype  # type: ignore[union-attr]
     limits = [atom.val for atom in (*eqn.invars, *call.invars) if isinstance(atom, Literal)]
-    frames = call.source_info.traceback.frames if call.source_info.traceback else []
-    line = users_line([(f.file_name, f.line_num) for f in frames if not f.file_name.startswith(_JAX)][:1])
+    line = _line(call, _FORMULAS if name in _ORDERINGS else (*_FORMULAS, "interpreters/ad"))
     if not isinstance(dtype, np.dtype) or dtype.kind == "c" or eqn.params.get("branches_platforms"):
         return None
-    if dtype.kind == "i" and (name == "clamp" or (name == "lt" and limits[:1] == [0])):
-        line = ""  # JAX adds these to `switch` and to indexing
+    if dtype.kind == "i" and name == "clamp":
+        line = ""  # JAX adds it to `switch`
     if name == "is_finite" or (name in _TESTS and eqn.invars[0] is eqn.invars[1]):
         limits = [np.nan]
     sides = {"clamp": 3, "select_n": len(eqn.invars) - 1, "cond": len(eqn.params.get("branches", ()))}.get(name, 2)
     constants = tuple(float(limit) for limit in limits if name not in _CHOICES and not np.ndim(limit))
     return Decision(sides, line, constants, name in _TESTS) if line or name in _ORDERINGS else None
+
+
+def _line(eqn: JaxprEqn, formulas: Sequence[str]) -> str:
+    """The user's line, unless another library or one of JAX's `formulas` made the equation."""
+    for frame in eqn.source_info.traceback.frames if eqn.source_info.traceback else []:
+        if not frame.file_name.startswith(_JAX):
+            return users_line([(frame.file_name, frame.line_num)])
+        if frame.file_name.startswith(tuple(f"{_JAX}_src/{part}" for part in formulas)):
+            break
+    return ""
 
 
 def _sides(name: str, operands: Sequence[Any], result: Any, count: int) -> list[Any]:

@@ -94,5 +94,7 @@ def others(best: Callable[[], Inputs], decisions: Collection[Decision]) -> Itera
         for _ in range(random.integers(1, 4)):
             name = list(mixture)[random.integers(len(mixture))]
             columns = random.random(mixture[name].shape[-1:]) < random.choice([0.2, 0.5, 1])
-            mixture = mixture | {name: changed(mixture[name], draws[random.integers(len(draws))], columns)}
+            small = mixture[name].dtype.kind in "iub" and random.random() < 0.5  # such as a branch's number
+            draw = exactly(random.integers(4)) if small else draws[random.integers(len(draws))]
+            mixture = mixture | {name: changed(mixture[name], draw, columns)}
         yield mixture

@@ -151,7 +151,7 @@ class _Reduction:
     def _block(self, left: Load, right: Load) -> None:
         """Chooses the blocks and copies for `left[row, depth] * right[depth, column]`."""
         size, depth, panel = BYTES[left.type], self.depth_counter, self.loops.machine.panel_bytes
-        if self.along in left.counters or self.rows in right.counters:
+        if self.along not in right.counters - left.counters or self.rows in right.counters:
             return
         if self.sums and self.depth * self.width * size > 1.5 * panel:
             self.depth_step = math.ceil(self.depth / math.ceil(self.depth * self.width * size / panel))

@@ -14,6 +14,7 @@ from support.legalise_programs import program
 SEEDS = range(*map(int, os.environ.get("PINNION_SEEDS", "0:40").split(":")))
 FOUND = [77]  # the gradient of a strided column: see `_indexing._pad`
 MISWIRED = [35, 94]  # graphs that IREE gets wrong when it fuses values that have several uses: see `compiler.FLAGS`
+HARD = [57]  # a product whose columns are all the same
 
 
 @pytest.mark.parametrize(
@@ -35,7 +36,7 @@ def test_a_random_program(seed, build, device):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=pytest.mark.slow if seed > 2 else ()) for seed in sorted({*SEEDS, *MISWIRED})]
+    "seed", [pytest.param(seed, marks=pytest.mark.slow if seed > 2 else ()) for seed in sorted({*SEEDS, *MISWIRED, *HARD})]
 )
 def test_a_random_graph(seed, device):
     """On pinnion's kernels, with no others to fall back on."""
