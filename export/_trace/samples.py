@@ -36,7 +36,7 @@ def sample(array: Array, rows: int, seed: int = 0, *, signed: bool = False) -> n
 def starts(arrays: Mapping[str, Array], examples: Mapping[str, np.ndarray], signed: bool) -> list[Inputs]:
     """The inputs to try first: the user's rows, from those that hold a column's extremes; or else a sample."""
     usual = {name: sample(array, SAMPLE_ROWS, seed, signed=signed) for seed, (name, array) in enumerate(arrays.items())}
-    usual |= {name: examples[name] for name, array in arrays.items() if name in examples and not array.rows}
+    usual |= {name: np.resize(examples[name], a.shape) for name, a in arrays.items() if name in examples and not a.rows}
     rows = {name: examples[name] for name, array in arrays.items() if name in examples and array.rows}
     if not rows:
         return [usual]

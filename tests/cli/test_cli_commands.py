@@ -8,6 +8,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+import safetensors.numpy
 import scipy.io
 
 from pinnion import export, runtime
@@ -157,9 +158,18 @@ def test_the_choice_of_gpu_kernels_is_kept_and_shown():
     )
     pinnion("export", "double.py", "-o", "net", "--target", "cuda:sm_80", "--kernels", "iree")
     pinnion("rebuild", "net")
-    assert "on cuda:sm_80\n  predict  IREE's kernels were asked for" in pinnion("inspect", "net").out
+    assert "cuda:sm_80 every function  none: IREE's kernels were asked for" in pinnion("inspect", "net").out
     pinnion("rebuild", "net", "--kernels", "pinnion")
-    assert json.loads(pinnion("inspect", "net", "--json").out)["left_to_iree"] == {"cuda:sm_80": {}}
+    assert json.loads(pinnion("inspect", "net", "--json").out)["kernels"] == {"cuda:sm_80": {"predict": "all"}}
+
+
+def test_examples_from_a_file_become_the_check_vectors():
+    Path("net.py").write_text(SCRIPT.replace("x[:, 0] - 2 * x[:, 1]", "(1 - (x[:, 0] - 4321) ** 2) ** 0.5 + x[:, 1]"))
+    Path("rows.csv").write_text("site,p,t\na,4321.5,280\nb,4320.75,290\n")
+    pinnion("export", "net.py", "-o", "net", "--target", "cpu:host", "--examples", "rows.csv", "--columns", "p,t")
+    kept = safetensors.numpy.load_file("net/checks.safetensors").values()
+    assert any(array.shape[1:] == (2,) and {*map(tuple, array)} == {(4321.5, 280), (4320.75, 290)} for array in kept)
+    assert "--examples" in refusal("export", "net.py", "-o", "net", "--columns", "p,t")
 
 
 def test_inspect_verify_devices_and_plot(supervised, device):

@@ -339,7 +339,7 @@ def test_a_device_that_gives_wrong_answers_is_refused(build, targets, where, tmp
     write_manifest(path, dataclasses.replace(manifest, checksums=manifest.checksums | files))
     monkeypatch.setenv("PINNION_CACHE", str(tmp_path))
     for _ in range(2):  # a failure is not remembered as a pass
-        with pytest.raises(PinnionError, match=r"disagrees with JAX .* 'y' of predict is off by 0\.001"):
+        with pytest.raises(PinnionError, match=r"disagrees? with JAX .* 'y' of predict is off by 0\.001"):
             net = runtime.load(path, device=where)
             assert where == "cpu", "a GPU is checked as it loads"
             net.verify()

@@ -223,7 +223,8 @@ class Formulation:
         identity = hashlib.sha256(
             " ".join([problem.identity(), self.ansatz.network.identity, *sizes]).encode()
         ).hexdigest()
-        return Program(dict(self.state if state is None else state), entries, identity, metadata)
+        examples = {"x": self.state[POINTS + equations.name]}
+        return Program(dict(self.state if state is None else state), entries, identity, metadata, examples=examples)
 
     def whole(self, derivatives: bool, state: Mapping[str, np.ndarray] | None = None) -> Program:
         x = Array((len(self.problem.coordinates),), self.ansatz.dtype.name, rows=True)

@@ -36,7 +36,8 @@ def test_a_random_program(seed, build, device):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=pytest.mark.slow if seed > 2 else ()) for seed in sorted({*SEEDS, *MISWIRED, *HARD})]
+    "seed",
+    [pytest.param(seed, marks=pytest.mark.slow if seed > 2 else ()) for seed in sorted({*SEEDS, *MISWIRED, *HARD})],
 )
 def test_a_random_graph(seed, device):
     """On pinnion's kernels, with no others to fall back on."""
