@@ -37,7 +37,7 @@ def load(path: str | os.PathLike[str], *, device: str = "cpu", threads: int = 1)
     """Open an artifact on "cpu", "cuda", "hip" or "vulkan". It holds machine code: trust it as you would a library.
 
     "cuda:1" picks a GPU; without an index, each MPI rank takes one by its local rank. The first load of code that
-    its build could not run, such as a GPU's, runs the check vectors. On the CPU, `threads` share the tiles of each call.
+    its build could not run, such as a GPU's, runs the check vectors. On the CPU, `threads` share each call's tiles.
     """
     _require_count("threads", threads, 1)
     folder = Path(path)

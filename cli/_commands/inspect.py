@@ -76,7 +76,7 @@ def _shapes(arrays: Mapping[str, Array]) -> dict[str, str]:
 
 def _merged(kernels: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
     """One line for a target whose functions are all covered, and else one for each function."""
-    lines = {}
+    lines: dict[str, str] = {}
     for target, functions in kernels.items():
         whole = {target: "all of every function"} if set(functions.values()) == {"all"} else {}
         lines |= whole or {f"{target} {name}": share for name, share in functions.items()}

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
 
 from pinnion.export.program.jaxprs import CALLS, scan_groups
 from pinnion.export.program.user_code import users_line
@@ -50,7 +50,8 @@ class Decisions:
 
     def _follow(self, closed: Any, moved: Sequence[bool], around: Place, wrapper: JaxprEqn | None) -> list[bool]:
         jaxpr: Jaxpr = getattr(closed, "jaxpr", closed)
-        live, compared = {id(v) for v, is_moved in zip(jaxpr.invars, moved, strict=True) if is_moved}, set()
+        live = {id(v) for v, is_moved in zip(jaxpr.invars, moved, strict=True) if is_moved}
+        compared: set[int] = set()
         for number, eqn in enumerate(jaxpr.eqns):
             if any(given := [id(atom) in live for atom in eqn.invars]):
                 name, place = eqn.primitive.name, (*around, number)
@@ -113,10 +114,10 @@ class Decisions:
             return self._evaluate(params[CALLS[name]], place, reached, *operands)
         if name == "cond":
             branches = [partial(self._evaluate, body, (*place, n)) for n, body in enumerate(params["branches"])]
-            return lax.switch(operands[0], branches, reached, *operands[1:])  # type: ignore[no-any-return]
+            return lax.switch(operands[0], branches, reached, *operands[1:])
         if name == "while":
             tested, constants, carry = _while_groups(operands, params)
-            test = jax.extend.core.jaxpr_as_fun(params["cond_jaxpr"])
+            test = jaxpr_as_fun(params["cond_jaxpr"])
 
             def turn(held: tuple[list[Any], Reached]) -> tuple[list[Any], Reached]:
                 new, after = self._evaluate(params["body_jaxpr"], place, held[1], *constants, *held[0])
@@ -136,7 +137,7 @@ class Decisions:
 
 def _decision(eqn: JaxprEqn, call: JaxprEqn) -> Decision | None:
     """`call` is the equation that the user wrote. A library's tests are for NaN and the like, and are left out."""
-    name, dtype = eqn.primitive.name, eqn.invars[0].aval.dtype  # type: ignore[union-attr]
+    name, dtype = eqn.primitive.name, eqn.invars[0].aval.dtype  # type: ignore[attr-defined]
     limits = [atom.val for atom in (*eqn.invars, *call.invars) if isinstance(atom, Literal)]
     line = _line(call, _FORMULAS if name in _ORDERINGS else (*_FORMULAS, "interpreters/ad"))
     if not isinstance(dtype, np.dtype) or dtype.kind == "c" or eqn.params.get("branches_platforms"):
@@ -152,7 +153,7 @@ def _decision(eqn: JaxprEqn, call: JaxprEqn) -> Decision | None:
 
 def _line(eqn: JaxprEqn, formulas: Sequence[str]) -> str:
     """The user's line, unless another library or one of JAX's `formulas` made the equation."""
-    for frame in eqn.source_info.traceback.frames if eqn.source_info.traceback else []:
+    for frame in getattr(eqn.source_info.traceback, "frames", ()):
         if not frame.file_name.startswith(_JAX):
             return users_line([(frame.file_name, frame.line_num)])
         if frame.file_name.startswith(tuple(f"{_JAX}_src/{part}" for part in formulas)):

@@ -32,7 +32,8 @@ _SENSITIVITIES = 32
 _LOOP_STEPS = 2
 _SMALL_BYTES = 1 << 20
 _USERS_OWN = ("predict", "step")  # the other entry points are made from these
-_GIVEN = (input_slot(""), value_slot(""), state_slot(PARAMS))
+_VALUES = value_slot("")
+_GIVEN = (input_slot(""), _VALUES, state_slot(PARAMS))
 _QUICK = {
     "xla_backend_optimization_level": 0,
     "xla_cpu_use_fusion_emitters": False,
@@ -109,9 +110,8 @@ class _Answers:
         stage = entry.stages[0]
         decisions = self._decisions[stage.name] = self._follow(stage, (input_slot(""),))
         outputs = self._traced.references[stage.name].function.outputs
-        moving = [
-            slot for slot in itertools.compress(outputs, decisions.moved_results) if parse_slot(slot).space == "value"
-        ]
+        values = (slot for slot in itertools.compress(outputs, decisions.moved_results) if slot.startswith(_VALUES))
+        moving = [slot for slot in values if all(self._traced.manifest.slot(entry, slot).shape)]
         state = state | {WORK: self._work(stage)}
 
         def stored(inputs: samples.Inputs) -> Slots:
@@ -180,7 +180,7 @@ class _Answers:
         arguments = [np.resize(slots[slot], shape) for slot, shape in zip(function.inputs, shapes, strict=True)]
         if stage.name not in self._compiled:
             plain = jaxpr_as_fun(reference.jaxpr)
-            run = decisions if decisions and decisions.found else lambda *arguments: (plain(*arguments), {})
+            run: Any = decisions if decisions and decisions.found else lambda *arguments: (plain(*arguments), {})
             self._compiled[stage.name] = jax.jit(run).trace(*arguments).lower().compile(quick_options())
         results, reached = jax.tree.map(np.array, self._compiled[stage.name](*arguments))
         return dict(zip(function.outputs, results, strict=True)), reached
@@ -197,7 +197,7 @@ class _Answers:
         return answers, tolerances
 
     def _nudged(self, array: np.ndarray) -> np.ndarray:
-        """Moved by a rounding error. Small whole numbers stay, since a program may use them as counts or compare them."""
+        """Moved by a rounding error. Small whole numbers stay, since a program may count or compare them."""
         if array.dtype.kind != "f":
             return array
         towards = np.where(self._random.random(array.shape) < 0.5, np.inf, -np.inf).astype(array.dtype)
@@ -208,8 +208,8 @@ class _Answers:
     def _record(self, function: Function, slots: Slots, answers: Slots, tolerances: Mapping[str, float]) -> None:
         """A later vector is left out if it overflows, or reads sums that outweigh the state, such as JᵀJ."""
         first = self.checks.get(function.name)
-        lost = sum(np.count_nonzero(~np.isfinite(answers[slot])) for slot in function.outputs)
-        sums = sum(slots[slot].nbytes for slot in function.inputs if slot.startswith(value_slot("")))
+        lost = sum(int(np.count_nonzero(~np.isfinite(answers[slot]))) for slot in function.outputs)
+        sums = sum(slots[slot].nbytes for slot in function.inputs if slot.startswith(_VALUES))
         heavy = sums > max(_SMALL_BYTES, sum(array.nbytes for array in self._state.values()))
         if lost > self._lost.setdefault(function.name, lost) or (first and heavy):
             return
@@ -231,7 +231,7 @@ class _Answers:
 
 
 def _perturbed(state: Slots) -> Slots:
-    """Each weight moved by some per cent, and kept to its sign. Zeros, which hide what they multiply, become positive."""
+    """Each weight moved by some per cent, keeping its sign. Zeros, which hide what they multiply, become positive."""
     random, state = np.random.default_rng(0), dict(state)
     for slot, array in state.items():
         if slot.startswith(state_slot(PARAMS)) and array.dtype.kind == "f":

@@ -95,6 +95,6 @@ def others(best: Callable[[], Inputs], decisions: Collection[Decision]) -> Itera
             name = list(mixture)[random.integers(len(mixture))]
             columns = random.random(mixture[name].shape[-1:]) < random.choice([0.2, 0.5, 1])
             small = mixture[name].dtype.kind in "iub" and random.random() < 0.5  # such as a branch's number
-            draw = exactly(random.integers(4)) if small else draws[random.integers(len(draws))]
+            draw = exactly(int(random.integers(4))) if small else draws[random.integers(len(draws))]
             mixture = mixture | {name: changed(mixture[name], draw, columns)}
         yield mixture

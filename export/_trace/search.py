@@ -1,4 +1,4 @@
-"""The search for check vectors that can fail: their answers are finite and vary, and they reach each side of a choice."""
+"""Finding check vectors that can fail: their answers are finite and vary, and they reach each choice's sides."""
 
 from __future__ import annotations
 

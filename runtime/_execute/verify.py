@@ -79,7 +79,7 @@ def _run(case: Case, rows: int, manifest: Manifest, module: Module, context: Con
             shared = f", as {case.workers} workers," * (case.workers > 1)
             whose, remedy = _blame(function, module)
             raise FailedCheck(
-                f"{whose} with JAX on {device.name} ({module.target.name}): '{parse_slot(slot).name}' of "
+                f"{whose} on {device.name} ({module.target.name}): '{parse_slot(slot).name}' of "
                 f"{function.name}{shared} is off by {error:.3g}, where {allowed:.3g} is allowed.\n"
                 f"Do not use this module. {remedy}."
             )
@@ -89,9 +89,9 @@ def _run(case: Case, rows: int, manifest: Manifest, module: Module, context: Con
 
 def _blame(function: Function, module: Module) -> tuple[str, str]:
     if not module.has_own_kernels(function):
-        return "IREE disagrees", "Try another target or device, or write that result with other operations"
+        return "IREE disagrees with JAX", "Try another target or device, or write that result with other operations"
     option = " here" if module.device.is_cpu else " with `--kernels iree`"
-    return "pinnion's kernels disagree", f"Run `pinnion rebuild`{option}, and report this"
+    return "pinnion's kernels disagree with JAX", f"Run `pinnion rebuild`{option}, and report this"
 
 
 def verify_once(folder: Path, manifest: Manifest, module: Module) -> None:

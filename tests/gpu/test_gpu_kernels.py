@@ -38,6 +38,7 @@ def test_matrix_products(load):
     check(load, PRODUCTS)
 
 
+@pytest.mark.filterwarnings("ignore:The check vectors could miss")  # its loop gets no search
 def test_loops_copies_and_reductions(load):
     check(load, SCHEDULES)
 
@@ -137,11 +138,8 @@ def test_cholesky_and_its_solves(load, stand_in, size, dtype):
 
     root, b = normal((size, size), (size, 3), dtype=dtype)
     a, close = root @ root.T / size + np.eye(size, dtype=dtype), {"atol": 100 * np.finfo(dtype).eps, "rtol": 0}
-    net = load(
-        export.inference(
-            function, {"a": export.fixed(size, size, dtype=dtype), "b": export.fixed(size, 3, dtype=dtype)}
-        )
-    )
+    inputs = {"a": export.fixed(size, size, dtype=dtype), "b": export.fixed(size, 3, dtype=dtype)}
+    net = load(export.inference(function, inputs, examples={"a": a}))
     lower, results = scipy.linalg.cholesky(a.astype(float), lower=True), []
     for order in ("forwards", "backwards", "shuffled"):
         with stand_in.order(order), stand_in.counted() as counts:

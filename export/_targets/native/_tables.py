@@ -131,7 +131,7 @@ def checks(cases: Iterable[Case], tables: Tables, blob: Blob) -> list[Check]:
             for slot, answer, tolerance in zip(case.function.outputs, case.answers, case.tolerances, strict=True)
         ]
         inputs = [
-            blob.add((np.int32([worker, case.workers]) if slot == WORK and case.workers > 1 else array).tobytes())
+            blob.add((np.array([worker, case.workers], "i4") if slot == WORK and case.workers > 1 else array).tobytes())
             for worker in range(case.workers)
             for slot, array in zip(case.function.inputs, case.inputs, strict=True)
         ]
