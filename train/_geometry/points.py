@@ -15,7 +15,7 @@ import numpy as np
 from scipy.stats import qmc
 
 from pinnion.runtime import PinnionError
-from pinnion.train._problems.regions import count, numbers
+from pinnion.train._problems.regions import keep_count, numbers
 
 
 class Sampler(abc.ABC):
@@ -66,10 +66,10 @@ class _Counted(Sampler):
     boundary: int | None = None
 
     def __post_init__(self) -> None:
-        for number in (self.n, *[self.boundary] * (self.boundary is not None)):
-            if number == 0:
+        for field in ("n", *["boundary"] * (self.boundary is not None)):
+            if getattr(self, field) == 0:
                 raise PinnionError(f"{self} would leave a term with no points. Ask for at least one.")
-            count(number, "The number of points")
+            keep_count(self, field, "The number of points")
 
     def _fractions(
         self, box: np.ndarray, free: np.ndarray, random: np.random.Generator, is_interior: bool
@@ -101,7 +101,8 @@ class Random(_Counted):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        count(self.every or 0, "`every`", least=0)
+        if self.every:
+            keep_count(self, "every", "`every`", least=0)
 
     def _spread(self, n: int, size: int, random: np.random.Generator) -> np.ndarray:
         return random.random((n, size))
@@ -118,7 +119,8 @@ class Adaptive(_Counted):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        count(1 if self.every is None else self.every, "`every`")
+        if self.every is not None:
+            keep_count(self, "every", "`every`")
 
 
 CANDIDATES = 8

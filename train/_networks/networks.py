@@ -21,7 +21,7 @@ from pinnion.runtime import PinnionError
 from pinnion.runtime.format.manifest import Array
 from pinnion.runtime.format.slots import PARAMS
 from pinnion.train._problems.derivatives import Index, closure
-from pinnion.train._problems.regions import Operator, System, count, derivative
+from pinnion.train._problems.regions import Operator, System, derivative, keep_count
 
 from .jets import Key, push, push_with_jacobian
 
@@ -51,9 +51,9 @@ class MLP:
     complex_weights: bool = False
 
     def __post_init__(self) -> None:
-        count(self.width, "The width of an MLP")
-        count(self.depth, "The depth of an MLP")
-        count(self.fourier, "`fourier`", least=0)
+        keep_count(self, "width", "The width of an MLP")
+        keep_count(self, "depth", "The depth of an MLP")
+        keep_count(self, "fourier", "`fourier`", least=0)
         if not callable(self.activation):
             raise PinnionError(f"`activation` must be a function, such as jax.nn.sigmoid, not {self.activation!r}.")
 

@@ -19,7 +19,7 @@ from jax.scipy.linalg import cho_solve
 
 from pinnion.export.program.stages import LOSSES, Arrays, Stage, StageCall
 from pinnion.runtime import PinnionError
-from pinnion.train._problems.regions import count
+from pinnion.train._problems.regions import keep_count
 
 from .methods import SUMS, Method, Plan
 from .objective import Group, Objective, Tile
@@ -47,7 +47,7 @@ class GaussNewton(Method):
     _adapt_every = 10
 
     def __post_init__(self) -> None:
-        count(self.corrections, "`corrections`", least=0)
+        keep_count(self, "corrections", "`corrections`", least=0)
 
     def _plan(self, objective: Objective, prefix: str) -> Plan:
         weights = objective.ansatz.size

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pinnion.export.program.stages import LOSSES, Arrays, Stage, StageCall
-from pinnion.train._problems.regions import count
+from pinnion.train._problems.regions import keep_count
 
 from .methods import SUMS, Method, Plan
 from .objective import Objective
@@ -28,7 +28,7 @@ class LBFGS(Method):
     _patience = 500
 
     def __post_init__(self) -> None:
-        count(self.history, "The history of L-BFGS")
+        keep_count(self, "history", "The history of L-BFGS")
 
     def _plan(self, objective: Objective, prefix: str) -> Plan:
         ansatz = objective.ansatz

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import abc
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from types import ModuleType
 from typing import Any, Literal
 
@@ -163,9 +165,15 @@ def numbers(value: Any, what: str, *, real: bool = False) -> np.ndarray:
 
 
 def count(value: Any, what: str, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+    """`value` as an int. It may be written as 1e5."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) < np.inf or value % 1:
         raise PinnionError(f"{what} must be a whole number, at least {least}, not {value!r}.")
-    return int(value)
+    return math.floor(value)
+
+
+def keep_count(owner: object, field: str, what: str, least: int = 1) -> None:
+    """Replaces a field of a frozen dataclass by its `count`."""
+    object.__setattr__(owner, field, count(getattr(owner, field), what, least))
 
 
 def interval(ends: Any, name: str) -> np.ndarray:

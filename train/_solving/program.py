@@ -96,7 +96,8 @@ class Formulation:
         self.notes: list[str] = []
         with jax.enable_x64():
             network = MLP() if network is None else network
-            self.ansatz = ansatz = Ansatz(problem, network, _precision(dtype), scaling, count(seed, "`seed`", least=0))
+            seed = count(seed, "`seed`", least=0)
+            self.ansatz = ansatz = Ansatz(problem, network, _precision(dtype), scaling, seed)
             self.state = ansatz.state | _weights(problem, weights or {}, ansatz.dtype)
             self.state[KEY] = np.random.SeedSequence(seed).generate_state(1)[0, ...]
             self._place_points(points, np.random.default_rng([seed, 1]))

@@ -49,8 +49,8 @@ def solve(
         threads: on the CPU. By default, one for each core that this process may use.
         callback: `callback(step, losses)` runs `every` so many steps and after the last. It stops by returning true.
     """
-    count(every, "`every`")
-    count(steps or 0, "`steps`", least=0)
+    every = count(every, "`every`")
+    steps = None if steps is None else count(steps, "`steps`", least=0)
     if not (isinstance(seconds, int | float) and seconds > 0):
         raise PinnionError(f"`seconds` must be a positive number, not {seconds!r}.")
     if callback is not None and not callable(callback):
