@@ -6,6 +6,7 @@ import functools
 import math
 import os
 import shutil
+import statistics
 import tempfile
 import weakref
 from collections.abc import Callable, Sequence
@@ -23,6 +24,7 @@ from pinnion.runtime.format.slots import OPTIMIZER
 from pinnion.runtime.plot import draw
 from pinnion.runtime.support.processor import allowed_cores
 from pinnion.train._networks.ansatz import UNKNOWNS
+from pinnion.train._optimisers.objective import POINTS
 from pinnion.train._problems.regions import count
 
 from .program import Formulation, RowFunction
@@ -30,6 +32,7 @@ from .program import Formulation, RowFunction
 Reason = Literal["converged", "stalled", "seconds", "steps", "callback"]
 
 FIELDS = "fields"  # the entry point of a solution's model that evaluates it
+HELD_OUT_POINTS = 2000
 
 _MESSAGES = {
     "converged": "The loss fell as far as is useful.",
@@ -64,11 +67,8 @@ class Solution:
 
     Attributes:
         reason: why training stopped: "converged", "stalled", "seconds", "steps" or "callback". `message` says more.
-        losses: the loss, and each term's mean squared dimensionless residual, at the training points.
-        held_out: the same for each term whose points were not given, at points that training never saw.
         compile_seconds, seconds: the time spent before the first step, and in training.
-        model: the loaded training program. It can go on training, and the solution's values follow it. `losses`
-            and `held_out` stay as `solve` left them.
+        model: the loaded training program. It can go on training, and the solution's values and losses follow it.
     """
 
     def __init__(
@@ -77,14 +77,12 @@ class Solution:
         builder: ModelBuilder,
         model: Model,
         reason: Reason,
-        losses: dict[str, float],
-        held_out: dict[str, float],
         *,
         compile_seconds: float,
         seconds: float,
     ) -> None:
         self._formulation, self._builder, self.model = formulation, builder, model
-        self.reason, self.message, self.losses, self.held_out = reason, _MESSAGES[reason], losses, held_out
+        self.reason, self.message = reason, _MESSAGES[reason]
         self.compile_seconds, self.seconds = compile_seconds, seconds
         self._evaluators: dict[Any, Model] = {(0,) * len(formulation.problem.coordinates): model}
 
@@ -92,6 +90,26 @@ class Solution:
     def steps(self) -> int:
         """How many training steps it has had."""
         return self.model.steps
+
+    @property
+    def losses(self) -> dict[str, float]:
+        """The loss, and each term's mean squared dimensionless residual, at the training points."""
+        return dict(zip(self.model.manifest.entries["step"].reports, self.model.call("losses").tolist(), strict=True))
+
+    @property
+    def held_out(self) -> dict[str, float]:
+        """As `losses`, for each term whose points were not given, at points that training never saw."""
+        model, drawn = self.model, self._formulation.drawn
+        state, random = model.state, np.random.default_rng([int(model.steps), 2])
+        trained = {POINTS + region.name: state[POINTS + region.name] for region in drawn}
+        most, rounds = max(len(points) for name, points in state.items() if name.startswith(POINTS)), []
+        try:
+            for _ in range(math.ceil(HELD_OUT_POINTS / most)):
+                model.set_state({POINTS + r.name: r.uniform(random, len(trained[POINTS + r.name])) for r in drawn})
+                rounds.append(self.losses)
+        finally:
+            model.set_state(trained)
+        return {term: statistics.fmean(found[term] for found in rounds) for region in drawn for term in region.terms}
 
     @property
     def history(self) -> dict[str, np.ndarray]:
@@ -179,9 +197,10 @@ class Solution:
         return self._evaluators[key]
 
     def __repr__(self) -> str:
-        width = max(map(len, self.losses))
+        losses, fresh = self.losses, self.held_out
+        width = max(map(len, losses))
         lines = [f"Solution after {self.steps} steps in {self.seconds:.1f} s. {self.message}"]
-        for name, loss in self.losses.items():
-            held_out = f"  (held out: {self.held_out[name]:.1e})" if name in self.held_out else ""
+        for name, loss in losses.items():
+            held_out = f"  (held out: {fresh[name]:.1e})" if name in fresh else ""
             lines.append(f"  {name:{width}}  {loss:.1e}{held_out}")
         return "\n".join(lines + [f"  {name} = {value}" for name, value in self.unknowns.items()])

@@ -5,19 +5,15 @@ from __future__ import annotations
 import bisect
 import inspect
 import itertools
-import math
 import statistics
 import time
 import warnings
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from pinnion.runtime import Model, PinnionError
 from pinnion.runtime.support.pace import steps_within
 from pinnion.runtime.support.progress import Progress, TrainingProgress
-from pinnion.train._optimisers.objective import POINTS
 from pinnion.train._problems.regions import System, count
 
 from .program import Formulation
@@ -27,7 +23,6 @@ Callback = Callable[[int, dict[str, float]], Any]
 
 CONVERGED = 1e-13  # a dimensionless loss, a little above that at which rounding in J'J makes progress slow
 OVERFITTED = 100  # how many times the training loss a held-out loss must be to deserve a warning
-HELD_OUT_POINTS = 2000
 _CALL_SECONDS = 0.25
 
 
@@ -71,7 +66,7 @@ def solve(
     with TrainingProgress(steps, seconds=seconds) as progress:
         reason = _train(model, watch, steps, seconds, callback, every, progress)
     times = {"compile_seconds": compiled - started, "seconds": time.perf_counter() - compiled}
-    solution = Solution(formulation, builder, model, reason, _losses(model), _held_out(formulation, model), **times)
+    solution = Solution(formulation, builder, model, reason, **times)
     _warn_of_overfitting(solution)
     return solution
 
@@ -129,31 +124,13 @@ def _train(
     return reason
 
 
-def _losses(model: Model) -> dict[str, float]:
-    return dict(zip(model.manifest.entries["step"].reports, model.call("losses").tolist(), strict=True))
-
-
-def _held_out(formulation: Formulation, model: Model) -> dict[str, float]:
-    """The mean squared residual at fresh points, for each term whose points are not the user's own."""
-    state, random = model.state, np.random.default_rng([int(model.steps), 2])
-    trained = {POINTS + region.name: state[POINTS + region.name] for region in formulation.drawn}
-    rounds = []
-    most = max(len(points) for name, points in state.items() if name.startswith(POINTS))
-    for _ in range(math.ceil(HELD_OUT_POINTS / most)):
-        model.set_state({POINTS + r.name: r.uniform(random, len(trained[POINTS + r.name])) for r in formulation.drawn})
-        rounds.append(_losses(model))
-    model.set_state(trained)
-    return {
-        term: statistics.fmean(found[term] for found in rounds) for region in formulation.drawn for term in region.terms
-    }
-
-
 def _warn_of_overfitting(solution: Solution) -> None:
+    losses = solution.losses
     for term, found in solution.held_out.items():
-        if not found <= OVERFITTED * max(solution.losses["loss"], solution.losses[term], CONVERGED):
+        if not found <= OVERFITTED * max(losses["loss"], losses[term], CONVERGED):
             warnings.warn(
                 f"The held-out residual of {term} is far above its training residual (mean squares of {found:.1e} and "
-                f"{solution.losses[term]:.1e}): the network fits its points, and not what lies between them. Use more "
+                f"{losses[term]:.1e}): the network fits its points, and not what lies between them. Use more "
                 "points, or train.Adaptive.",
                 stacklevel=3,
             )
