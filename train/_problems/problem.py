@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
@@ -50,8 +51,8 @@ class Residual:
     """A term that SymPy cannot say, over the user's own `points`, (n, coordinates).
 
     `fn(u, point, data)` is plain JAX for one point, and returns a number or a vector that should vanish. `u` maps a
-    point to the field, or to a dict of several. `data` is this point's row of an array, or of each in a dict. `fn`
-    also gets, by keyword, each unknown and parameter that it names.
+    point to the field, or to a dict of several. `data` is this point's row of an array, or of each in a dict. With no
+    data, `fn(u, point)` will do. `fn` also gets, by keyword, each unknown and parameter that it names.
     """
 
     name: str
@@ -211,8 +212,9 @@ class Problem(System):
                     raise PinnionError(f"{name} calls u on shape {at.shape}, but u takes one point, {point.shape}.")
                 return self.present(outputs(at.reshape(point.shape)))
 
-            own = row if is_dict else row.get("values")
-            return jnp.asarray(given.fn(u, point, own, **named_by(given.fn, constants)))
+            own, named = row if is_dict else row.get("values"), named_by(given.fn, constants)
+            takes_data = given.data is not None or _wants_third(given.fn, named)
+            return jnp.asarray(given.fn(u, point, *[own] * takes_data, **named))
 
         with jax.enable_x64(), blamed({}):
             shape = jax.eval_shape(
@@ -276,6 +278,15 @@ def _name(given: Any, kind: str) -> list[tuple[str, Any]]:
         else (f"{kind}_{number}" if len(terms) > 1 else kind, term)
         for number, term in enumerate(terms, 1)
     ]
+
+
+def _wants_third(fn: Callable[..., Any], named: Constants) -> bool:
+    """Whether `fn` has a third positional parameter, which neither a default nor one of the `named` fills."""
+    return any(
+        p.kind is p.VAR_POSITIONAL
+        or (at == 2 and p.kind < p.KEYWORD_ONLY and p.default is p.empty and p.name not in named)
+        for at, p in enumerate(inspect.signature(fn).parameters.values())
+    )
 
 
 def _constants(given: Mapping[Any, Any] | None, kind: str) -> dict[str, np.ndarray]:
