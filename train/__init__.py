@@ -4,6 +4,7 @@ from ._geometry.points import Adaptive, Grid, Random, Sobol
 from ._networks.networks import MLP
 from ._optimisers.gauss_newton import GaussNewton
 from ._optimisers.lbfgs import LBFGS
+from ._problems.coefficients import Table
 from ._problems.ode import ODE
 from ._problems.problem import Observed, Problem, Residual
 from ._solving.program import program
@@ -23,6 +24,7 @@ __all__ = [
     "Residual",
     "Sobol",
     "Solution",
+    "Table",
     "program",
     "solve",
 ]

@@ -15,6 +15,7 @@ from sympy.core.function import AppliedUndef
 
 from pinnion.runtime import PinnionError
 
+from .coefficients import Known, known, warn_beyond_grid
 from .derivatives import Index, closure
 from .regions import Constants, Jets, Operator, derivative
 
@@ -42,6 +43,11 @@ def _jet(output: int, axes: tuple[int, ...], index: Index) -> Any:
     return metaclass(f"jet_{output}_{axes}_{index}", (Jet,), {"output": output, "axes": axes, "index": index})
 
 
+def _field_uses(whole: sp.Expr) -> list[Any]:
+    """SymPy takes a function with an implementation for undefined too, but it is no field."""
+    return sorted((use for use in whole.atoms(AppliedUndef) if not hasattr(use, "_imp_")), key=sp.default_sort_key)
+
+
 def expression(written: Any, name: str) -> sp.Expr:
     """The expression that must vanish."""
     if isinstance(written, bool | np.bool_ | sp.logic.boolalg.BooleanAtom):
@@ -55,7 +61,7 @@ def expression(written: Any, name: str) -> sp.Expr:
             f"{name} must be one scalar sp.Eq, an expression equal to zero, or a train.Residual, not {written!r:.80}."
         )
     found = sp.sympify(written)
-    if not found.atoms(AppliedUndef):
+    if not _field_uses(found):
         raise PinnionError(
             f"{name}, {found} = 0, holds no field. Use a function such as u = sp.Function('u') in it. {_SUBS}"
         )
@@ -68,7 +74,7 @@ def find_fields(expressions: Sequence[sp.Expr], coordinates: Sequence[str]) -> d
     """Each field's arguments, as positions in `coordinates`. The first use that shows an argument decides it."""
     found: dict[str, list[int | None]] = {}
     for whole in expressions:
-        for use in sorted(whole.atoms(AppliedUndef), key=sp.default_sort_key):
+        for use in _field_uses(whole):
             axes = found.setdefault(use.name, [None] * len(use.args))
             if len(axes) != len(use.args):
                 raise PinnionError(
@@ -138,6 +144,9 @@ class Translator:
         arguments = [self._rewrite(argument) for argument in node.args]
         if not isinstance(node, AppliedUndef):
             return node.func(*arguments)
+        if hasattr(node, "_imp_"):
+            warn_beyond_grid(node, self.coordinates, self.box)
+            return known(node.func, len(arguments))(*arguments)
         first = list(self.fields).index(node.name) * (1 + self.is_complex)
         real, imaginary = (_jet(first + i, self.fields[node.name], (0,) * len(self.box))(*arguments) for i in (0, 1))
         return real + sp.I * imaginary if self.is_complex else real
@@ -228,9 +237,10 @@ def _function(symbols: Sequence[sp.Symbol], parts: Sequence[sp.Expr]) -> Callabl
         part.xreplace({n: sp.Float(n, 20) for n in part.atoms(sp.Number) if n.is_Float or 2**31 <= abs(n) < sp.oo})
         for part in parts
     ]
+    own = {type(use).__name__: use.evaluate for part in parts for use in part.atoms(Known)}
     return functools.cache(
         lambda xp: sp.lambdify(
-            symbols, exact, "scipy" if xp is np else "jax", dummify=True, cse=True, docstring_limit=0
+            symbols, exact, [own, "scipy" if xp is np else "jax"], dummify=True, cse=True, docstring_limit=0
         )
     )
 

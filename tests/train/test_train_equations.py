@@ -1,0 +1,127 @@
+"""Known functions, residuals without data, and counts written as floats, against exact answers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import sympy as sp
+from scipy.interpolate import CubicSpline, make_interp_spline
+from sympy.utilities.lambdify import implemented_function
+
+from pinnion import train
+from pinnion.runtime import PinnionError
+
+x, y, k = sp.symbols("x y k")
+u = sp.Function("u")
+GRID = np.linspace(0, 1, 12) ** 1.5
+XS = np.linspace(0, 1, 23)
+
+
+def line(*equations, **more):
+    return train.Problem(list(equations), [u(0), u(1)], {x: (0, 1)}, **more)
+
+
+def value_of(known, points):
+    """What the equation u + known = 0 leaves at `points`, where u is 1."""
+    symbols = [x, y][: points.shape[1]]
+    problem = train.Problem([u(*symbols) + known], [], dict.fromkeys(symbols, (0, 1)))
+    assert problem.fields == ("u",)
+    (region,) = problem.regions
+    with jax.enable_x64():
+        jets = [dict.fromkeys(region.operators, np.ones((len(points), 1)))]
+        return np.asarray(region.residual(jnp, points, jets, {}, {})[0]) - 1
+
+
+@pytest.mark.slow
+def test_a_solution_uses_known_functions_and_float_counts_and_its_losses_follow_its_model(device):
+    conductivity = train.Table(GRID, 1 + GRID**3)
+    source = implemented_function("f", lambda x: 8 * jnp.power(x, 3) - 3 * x**2 + 2)
+    problem = line((conductivity(x) * u(x).diff(x)).diff(x) + source(x))
+    counts = {"steps": 1.0, "every": 5.0, "seed": 1.0, "threads": 1.0}
+    points = train.Random(4e1, boundary=1.0, every=0.0)
+    solution = train.solve(problem, network=train.MLP(8.0, 1.0, fourier=0.0), points=points, device=device, **counts)
+    assert solution.losses["loss"] > 1e-3 < solution.held_out["equation"]
+    solution.model.fit(100)
+    np.testing.assert_allclose(solution(XS), XS * (1 - XS), atol=1e-5)
+    assert solution.held_out["equation"] < 1e-6
+    assert f"{solution.losses['loss']:.1e}" in repr(solution)
+    assert solution.losses["loss"] == pytest.approx(solution.model.step()["loss"], rel=1e-3, abs=0)
+
+
+def test_an_implemented_function_is_evaluated_and_differentiated():
+    f, same_name = implemented_function("f", jnp.sin), implemented_function("f", lambda a, b: a * b)
+    found = value_of(f(2 * x).diff(x, 2) + f(1) + same_name(x, 3), XS[:, None])
+    np.testing.assert_allclose(found, -4 * np.sin(2 * XS) + np.sin(1) + 3 * XS, atol=1e-14)
+
+
+@pytest.mark.parametrize(("places", "order"), [(12, 0), (12, 2), (3, 1), (2, 0)])
+def test_a_table_is_scipys_spline(places, order):
+    grid = np.linspace(0, 1, places) ** 1.5
+    found = value_of(train.Table(grid, np.exp(grid))(x).diff(x, order), XS[:, None])
+    np.testing.assert_allclose(found, CubicSpline(grid, np.exp(grid))(XS, order), rtol=1e-10)
+
+
+def test_a_table_has_an_axis_for_each_argument():
+    ys, points = np.linspace(0, 1, 5), np.random.default_rng(0).random((9, 2))
+    values = np.sin(GRID[:, None] + 2 * ys)
+    expected = [make_interp_spline(ys, make_interp_spline(GRID, values)(a))(b) for a, b in points]
+    np.testing.assert_allclose(value_of(train.Table([GRID, ys], values)(x, y), points), expected, atol=1e-13)
+
+
+def test_a_table_keeps_its_edge_beyond_its_grid_and_warns():
+    with pytest.warns(UserWarning, match=r"tabulated from 0\.25 to 0\.5, but x runs from 0 to 1"):
+        found = value_of(train.Table([0.25, 0.5], [1, 3])(x), XS[:, None])
+    np.testing.assert_allclose(found, np.interp(XS, [0.25, 0.5], [1, 3]))
+
+
+def test_a_tables_values_are_part_of_the_identity():
+    first, again, other = (line(u(x) - train.Table(GRID, v)(x)).identity() for v in (GRID, GRID.copy(), GRID[::-1]))
+    assert first == again != other
+
+
+def source(fn):
+    return line(u(x).diff(x, 2) + implemented_function("f", fn)(x))
+
+
+MISTAKES = {
+    r"f does not run under jax\.jit.*train\.Table": lambda: source(CubicSpline(GRID, GRID)),
+    r"gives complex128\[\] at a point": lambda: source(lambda x: 1j * x),
+    r"gives float64\[2\] at a point": lambda: source(lambda x: jnp.stack([x, x])),
+    "holds no field": lambda: line(implemented_function("f", jnp.sin)(x)),
+    "takes real arguments": lambda: train.program(line(sp.I * u(x) + implemented_function("f", jnp.sin)(u(x)))),
+    "must increase": lambda: train.Table(GRID[::-1], GRID),
+    r"shape \(11,\), but a grid of \(12,\)": lambda: train.Table(GRID, GRID[1:]),
+    "each of its 1 axes": lambda: train.Table(GRID, GRID)(x, y),
+    "whole number, at least 1, not 2.5": lambda: train.Sobol(2.5),
+    "whole number, at least 1, not inf": lambda: train.MLP(np.inf),
+    "whole number, at least 1, not nan": lambda: train.LBFGS(np.nan),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_a_mistake_is_named(message):
+    with pytest.raises(PinnionError, match=message):
+        MISTAKES[message]()
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda u, point: u(point) - 2,
+        lambda u, point, k: u(point) - k,
+        lambda u, point, *, k: u(point) - k,
+        lambda u, point, **named: u(point) - named["k"],
+        lambda u, point, level=2: u(point) - level,
+        lambda u, point, data: u(point) - 2 * (data is None),
+        lambda u, point, data, k: u(point) - k,
+        lambda *given: given[0](given[1]) - 2 * (given[2] is None),
+    ],
+)
+def test_a_residual_needs_no_data(fn):
+    region = line(train.Residual("r", fn, XS), parameters={k: 2.0}).regions[0]
+    assert region.residual(lambda at: 10 * at, jnp.array([0.5]), {"k": 2.0}, {}).tolist() == [3]
+
+
+@pytest.mark.parametrize("make", [train.Sobol, train.Random, train.Adaptive, train.MLP, train.LBFGS])
+def test_a_count_may_be_written_as_a_float(make):
+    assert repr(make(1e5)) == repr(make(np.float32(1e5))) == repr(make(100_000))
