@@ -11,6 +11,8 @@ from .errors import PinnionError
 
 T = TypeVar("T")
 
+_PIECE = 1 << 27  # numbers in one all-reduce. MPI counts them, and in places their bytes, in 32 bits
+
 
 class Ranks:
     def __init__(self, comm: Any) -> None:
@@ -61,7 +63,8 @@ class Ranks:
         except BaseException as error:
             failure, local[-1] = error, 1
         total = np.empty_like(local)
-        self._comm.Allreduce(local, total)
+        for start in range(0, len(local), _PIECE):
+            self._comm.Allreduce(local[start : start + _PIECE], total[start : start + _PIECE])
         if total[-1]:
             self.gather(lambda: _raise(failure))
         with np.errstate(over="ignore"):  # an overflow is reported by the step, with the term's name
