@@ -17,6 +17,8 @@ from pinnion.runtime.format.manifest import Family, Kind
 
 _CALL_OPERATIONS = 10e6  # enough arithmetic to hide the cost of a call from Python
 _CACHE_BYTES = 1 << 18
+_TILE_BYTES = 1 << 23  # of one array of a CPU's tile. Beyond this, more rows only lengthen the build and take memory
+_LARGE_ROW_BYTES = _TILE_BYTES // 128
 _GPU_BYTES = 1 << 29
 _SHARED_BYTES = 1 << 15
 BLOCK_SUMS_BYTES = 1 << 18  # each block that shares a stage has sums of its own, so they must be small
@@ -47,10 +49,16 @@ class RowCost:
     operations: float
     widest: float  # the bytes of the largest intermediate array
     memory: float  # the bytes of them all
+    given: float  # the bytes of the inputs
+
+    @property
+    def is_large(self) -> bool:
+        """Whether a tile of the usual number of rows would hold too many bytes, as it would for images."""
+        return max(self.widest, self.given) > _LARGE_ROW_BYTES
 
 
 def row_cost(jaxpr: ClosedJaxpr, rows: int) -> RowCost:
-    """An estimate of what one row costs, from a jaxpr for `rows` of them."""
+    """An estimate of what one row costs, from a jaxpr for `rows` of them. Any multiple is taken for the rows."""
     operations, sizes = 0, [rows]
     for inner, repeats in nested(jaxpr):
         for equation in inner.eqns:
@@ -63,27 +71,32 @@ def row_cost(jaxpr: ClosedJaxpr, rows: int) -> RowCost:
                 operations += repeats * depth * math.prod(shape)
                 if any(size % rows == 0 for size in shape):
                     sizes.append(math.prod(shape) * aval.dtype.itemsize)  # type: ignore[union-attr]
-    return RowCost(max(operations / rows, 1), max(sizes) / rows, sum(sizes) / rows)
+    given = sum(aval.size * aval.dtype.itemsize for aval in jaxpr.in_avals if aval.shape[:1] == (rows,))
+    return RowCost(max(operations / rows, 1), max(sizes) / rows, sum(sizes) / rows, given / rows)
 
 
 def tiles(kind: Kind, family: Family, cost: RowCost, settings: Settings) -> list[tuple[int, int]]:
     """The (rows, tile) of each function of a stage over rows, smallest first. A CPU's first "map" tile is one row."""
     if family == "block":  # a few arrays must fit in shared memory. The small tile spreads few rows over many blocks
-        if kind != "map" or 2 * cost.widest > _SHARED_BYTES:
+        if kind != "map" or 2 * cost.widest > _SHARED_BYTES or cost.given > _TILE_BYTES:
             return []
         largest = _power_of_two(_SHARED_BYTES / cost.widest, 2, 256)
         return [(rows, rows) for rows in (max(largest // 8, 1), largest)]
     if family == "gpu":
-        largest = _power_of_two(_GPU_BYTES / cost.memory, 16, 65536)
+        largest = _power_of_two(_GPU_BYTES / max(cost.memory, cost.given * cost.is_large), 1, 65536)
         return [(rows, rows) for rows in sorted({min(64, largest), min(2048, largest), largest})]
+
+    def scaled(rows: int) -> int:
+        return max(int(min(rows, most) * settings.tile_scale), 1)
+
+    most = _power_of_two(_TILE_BYTES / max(cost.widest, cost.given), 1, 128) if cost.is_large else 2048
     if kind == "sum":
-        tile = int(_power_of_two(_CACHE_BYTES / 2 / cost.widest, 32, 256) * settings.tile_scale)
-        return [(32, 32), (32 * tile, tile)]
-    largest = _power_of_two(min(_CALL_OPERATIONS / cost.operations, _CACHE_BYTES / cost.widest), 128, 2048)
-    largest = int(largest * settings.tile_scale)
+        small, tile = min(32, most), scaled(_power_of_two(_CACHE_BYTES / 2 / cost.widest, 32, 256))
+        return [(small, small), (32 * tile, tile)]
+    largest = scaled(_power_of_two(min(_CALL_OPERATIONS / cost.operations, _CACHE_BYTES / cost.widest), 128, 2048))
     # More sizes mean less padding and fewer calls, but a longer compile.
     between = [128, 512] if largest >= 2048 else [128] if largest >= 512 else [64] if largest >= 256 else []
-    return [(rows, rows) for rows in (1, 16, *between, largest)]
+    return [(rows, rows) for rows in sorted({1, min(16, largest), *between, largest})]
 
 
 def cpu_flags(settings: Settings, own_kernels: bool = True) -> list[str]:

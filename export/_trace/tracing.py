@@ -23,6 +23,7 @@ from pinnion.runtime.format.slots import Slot, Space, state_slot, value_slot
 from .bookkeeping import looped
 
 SAMPLE_ROWS = 13  # the distinct rows of a check vector
+_COST_ROWS = 7919  # a larger prime, to make sure that it is the rows which are large and not the weights
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,8 @@ class _Tracer:
             reference = variant(stage.name, ("cpu",), SAMPLE_ROWS, SAMPLE_ROWS)[0]
             sizes: dict[tuple[int, int], tuple[Family, ...]] = {}
             cost = tuning.row_cost(reference.jaxpr, SAMPLE_ROWS)
+            if cost.is_large:
+                cost = tuning.row_cost(variant(stage.name, ("cpu",), _COST_ROWS, _COST_ROWS)[0].jaxpr, _COST_ROWS)
             for family in families:
                 for size in tuning.tiles(stage.kind, family, cost, self._settings):
                     sizes[size] = (*sizes.get(size, ()), family)
