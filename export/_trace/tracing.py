@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,17 +14,20 @@ from jax.extend.core import ClosedJaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from pinnion.export._compile import tuning
+from pinnion.export.program.inputs import SAMPLE_ROWS as SAMPLE_ROWS
+from pinnion.export.program.jaxprs import nested
 from pinnion.export.program.stages import Entry, Program, Stage, StageCall
 from pinnion.export.program.user_code import blamed
 from pinnion.runtime import PinnionError
 from pinnion.runtime.format import manifest as stored
 from pinnion.runtime.format.manifest import DTYPES, WORK, Array, Family, Function, Manifest
 from pinnion.runtime.format.slots import Slot, Space, state_slot, value_slot
+from pinnion.runtime.support.memory import STATE_COPIES, as_text, require_memory
 
 from .bookkeeping import looped
 
-SAMPLE_ROWS = 13  # the distinct rows of a check vector
 _COST_ROWS = 7919  # a larger prime, to make sure that it is the rows which are large and not the weights
+_SMALLER = "Make the model or its inputs smaller, or build where there is more memory"
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,8 @@ class TracedProgram:
 
 
 def trace(program: Program, name: str, families: Collection[Family]) -> TracedProgram:
+    size = sum(array.nbytes for array in program.state.values())
+    require_memory((STATE_COPIES - 1) * size, f"Building a program with {as_text(size)} of state", _SMALLER)
     state = {key: Array(array.shape, array.dtype.name) for key, array in program.state.items()}
     tracer = _Tracer(state, families, tuning.Settings.of(program.metadata))
     with jax.enable_x64(program.x64):
@@ -119,9 +125,22 @@ class _Tracer:
                     and sum(a.nbytes for a in reference.values.values()) <= tuning.BLOCK_SUMS_BYTES
                 ):
                     variants.append(variant(f"{stage.name}_block", ("block",))[0])
+        for traced in reference, *(traced for traced in variants if "cpu" in traced.function.families):
+            require_memory(_least_bytes(traced.jaxpr), f"One call of '{stage.name}'", _SMALLER)
         self.references[stage.name] = reference
         self.functions |= {traced.function.name: traced for traced in variants}
         return tuple(traced.function for traced in variants)
+
+
+def _least_bytes(jaxpr: ClosedJaxpr) -> int:
+    """Its arguments, and its results or its largest product. Any other array may be fused away."""
+
+    def size(variables: Iterable[Any]) -> int:
+        return sum(variable.aval.size * variable.aval.dtype.itemsize for variable in variables)
+
+    equations = (equation for inner, _ in nested(jaxpr) for equation in inner.eqns)
+    products = [e.outvars for e in equations if e.primitive.name in ("dot_general", "conv_general_dilated")]
+    return size(jaxpr.jaxpr.invars) + max(map(size, [jaxpr.jaxpr.outvars, *products]))
 
 
 def _trace(

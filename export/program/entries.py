@@ -12,6 +12,7 @@ import numpy as np
 
 from pinnion.runtime import PinnionError
 from pinnion.runtime.format.manifest import Array, Kind
+from pinnion.runtime.support.memory import require_memory
 
 from .inputs import check_name
 from .stages import Arrays, Entry, Stage, StageCall, is_wide
@@ -138,6 +139,8 @@ class _Model:
         seeded = outputs if reverse else inputs
         rows = next((a.shape[:1] for a, spec in zip(arrays, self._inputs.values(), strict=True) if spec.rows), ())
         edges = np.cumsum([0, *(math.prod(array.shape) for array in seeded)])
+        remedy = "Leave out derivatives=True, or export the derivatives that you need as a function of your own"
+        require_memory(8 * int(edges[-1]) ** 2, f"A Jacobian along {edges[-1]:,} directions", remedy)
 
         def along(unit: jax.Array) -> list[jax.Array]:
             seeds = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,9 @@ import numpy as np
 
 from pinnion.runtime import PinnionError
 from pinnion.runtime.format.manifest import DTYPES, Array
+from pinnion.runtime.support.memory import require_memory
+
+SAMPLE_ROWS = 13  # the distinct rows of a check vector
 
 _KEYWORDS = ("out", "comm")  # of the runtime's calls, which also take inputs by name
 
@@ -34,7 +38,17 @@ def declared(inputs: Mapping[str, Array], what: str = "inputs") -> dict[str, Arr
             raise PinnionError(
                 f"An input cannot be named '{name}', which is a keyword of the runtime's calls. Rename it."
             )
+    need = sum(map(_sample_bytes, inputs.values()))
+    given = ", ".join(f"{name}: {array}" for name, array in inputs.items())
+    remedy = "Make them smaller. export.rows takes the shape of one row: the number of rows is chosen at each call"
+    require_memory(need, f"Checking the {what} ({given})", remedy)
     return dict(inputs)
+
+
+def _sample_bytes(array: Array) -> int:
+    """What it takes to draw a check vector: as int64, or as pairs of float64, and then in its own dtype."""
+    dtype = np.dtype(array.dtype)
+    return math.prod(array.full_shape(SAMPLE_ROWS)) * ((16 if dtype.kind in "fc" else 8) + dtype.itemsize)
 
 
 def conformed(examples: Mapping[str, Any] | None, inputs: Mapping[str, Array]) -> dict[str, np.ndarray]:

@@ -28,6 +28,8 @@ def blamed(inputs: Mapping[str, Array]) -> Iterator[None]:
         yield
     except (PinnionError, Warning):
         raise
+    except MemoryError as error:
+        raise PinnionError(f"Tracing ran out of memory ({error}). Make the inputs or the model smaller.") from error
     except Exception as error:
         frames = reversed(traceback.extract_tb(error.__traceback__))
         where = users_line((frame.filename, frame.lineno) for frame in frames)

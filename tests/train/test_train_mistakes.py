@@ -90,7 +90,7 @@ MISTAKES = {
     "the terms are equation, condition": lambda: train.program(heat(), weights={"pde": 2}),
     "'float32' or 'float64'": lambda: train.program(heat(), dtype="float16"),
     "function that JAX does not have": lambda: train.solve(heat(sp.Eq(u(0, t), sp.besselk(0, t + 1)))),
-    r"needs about .* GB of memory.*optax\.adam": lambda: train.program(
+    r"needs at least .*B of memory.*optax\.adam": lambda: train.program(
         heat(), network=train.MLP(512, 3), points=train.Sobol(2**17)
     ),
     "`seconds` must be a positive": lambda: train.solve(heat(), seconds=0),

@@ -31,6 +31,10 @@ class Sampler(abc.ABC):
         return points
 
     @abc.abstractmethod
+    def size(self, box: np.ndarray, is_interior: bool) -> int:
+        """How many points `draw` gives."""
+
+    @abc.abstractmethod
     def _fractions(
         self, box: np.ndarray, free: np.ndarray, random: np.random.Generator, is_interior: bool
     ) -> np.ndarray:
@@ -47,14 +51,21 @@ class Grid(Sampler):
         if not (numbers(self.step, "The step of a Grid", real=True) > 0).all():
             raise PinnionError(f"The step of a Grid must be positive, not {self.step}.")
 
+    def size(self, box: np.ndarray, is_interior: bool) -> int:
+        return math.prod(self._sizes(box))
+
+    def _sizes(self, box: np.ndarray) -> list[int]:
+        if np.shape(self.step) not in ((), (len(box),)):
+            raise PinnionError(f"A Grid needs one step, or one for each of the {len(box)} coordinates: {self.step}.")
+        sizes = [math.ceil(cells * (1 - 1e-9)) + 1 for cells in np.ptp(box, axis=1) / self.step if cells]
+        if math.prod(sizes) > 1e8:
+            raise PinnionError(f"Grid({self.step}) has {math.prod(sizes):.1e} points. Take a larger step.")
+        return sizes
+
     def _fractions(
         self, box: np.ndarray, free: np.ndarray, random: np.random.Generator, is_interior: bool
     ) -> np.ndarray:
-        if np.shape(self.step) not in ((), (len(box),)):
-            raise PinnionError(f"A Grid needs one step, or one for each of the {len(box)} coordinates: {self.step}.")
-        sizes = [math.ceil(cells * (1 - 1e-9)) + 1 for cells in (np.ptp(box, axis=1) / self.step)[free]]
-        if math.prod(sizes) > 1e8:
-            raise PinnionError(f"Grid({self.step}) has {math.prod(sizes):.1e} points. Take a larger step.")
+        sizes = self._sizes(box)
         axes = np.meshgrid(*(np.linspace(0, 1, size) for size in sizes), indexing="ij")
         return np.stack(axes, -1).reshape(-1, len(sizes))
 
@@ -71,13 +82,17 @@ class _Counted(Sampler):
                 raise PinnionError(f"{self} would leave a term with no points. Ask for at least one.")
             keep_count(self, field, "The number of points")
 
+    def size(self, box: np.ndarray, is_interior: bool) -> int:
+        if not (size := int(np.count_nonzero(np.ptp(box, axis=1)))):
+            return 1
+        # A face has the interior's spacing, but a line is cheap, and gets half of it.
+        on_face = min(self.n, round(self.n ** (size / len(box)) * (2 if size == 1 else 1)))
+        return self.n if is_interior else self.boundary or on_face
+
     def _fractions(
         self, box: np.ndarray, free: np.ndarray, random: np.random.Generator, is_interior: bool
     ) -> np.ndarray:
-        size = int(free.sum())
-        # A face has the interior's spacing, but a line is cheap, and gets half of it.
-        on_face = min(self.n, round(self.n ** (size / len(box)) * (2 if size == 1 else 1)))
-        return self._spread(self.n if is_interior else self.boundary or on_face, size, random)
+        return self._spread(self.size(box, is_interior), int(free.sum()), random)
 
     def _spread(self, n: int, size: int, random: np.random.Generator) -> np.ndarray:
         """Any first part of these is evenly spread too. A line gets both its ends."""

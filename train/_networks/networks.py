@@ -58,6 +58,23 @@ class MLP:
             raise PinnionError(f"`activation` must be a function, such as jax.nn.sigmoid, not {self.activation!r}.")
 
 
+def count_weights(network: Any, system: System) -> int:
+    """How many real numbers a network will train, found without making them."""
+    if isinstance(network, MLP):
+        width, periodic = network.width, len(set(_periodic(network)))
+        features, parts = len(system.box) + periodic + 2 * network.fourier, 1 + network.complex_weights
+        return parts * width * (features + 1 + (network.depth - 1) * (width + 1)) + (width + 1) * system.outputs
+    weights: Any = nnx.state(network, nnx.Param) if isinstance(network, nnx.Module) else None
+    if isinstance(network, linen.Module):
+        with blamed({"x": Array((len(system.box),), "float64", rows=True)}):
+            weights = jax.eval_shape(network.init, jax.random.key(0), np.zeros((3, len(system.box)))).get("params")
+    return sum(np.size(leaf) * (1 + np.iscomplexobj(leaf)) for leaf in jax.tree.leaves(weights))
+
+
+def _periodic(mlp: MLP) -> list[str]:
+    return [str(name) for name in (mlp.periodic if isinstance(mlp.periodic, list | tuple) else [mlp.periodic])]
+
+
 class Network(abc.ABC):
     """A network fitted to a problem: from points (n, coordinates) to real outputs (n, outputs)."""
 
@@ -123,7 +140,7 @@ class Perceptron(Network):
     def __init__(self, mlp: MLP, system: System, middle: np.ndarray, radius: np.ndarray, seed: int) -> None:
         super().__init__(middle, radius)
         self._mlp, size = mlp, len(middle)
-        names = [str(name) for name in (mlp.periodic if isinstance(mlp.periodic, list | tuple) else [mlp.periodic])]
+        names = _periodic(mlp)
         if stray := sorted(set(names) - set(system.coordinates)):
             raise PinnionError(f"`periodic` names {stray[0]}, which is in no domain: {', '.join(system.coordinates)}.")
         if mlp.complex_weights and not system.is_complex:

@@ -19,6 +19,7 @@ from jax.scipy.linalg import cho_solve
 
 from pinnion.export.program.stages import LOSSES, Arrays, Stage, StageCall
 from pinnion.runtime import PinnionError
+from pinnion.runtime.support.memory import as_text
 from pinnion.train._problems.regions import keep_count
 
 from .methods import SUMS, Method, Plan
@@ -49,6 +50,9 @@ class GaussNewton(Method):
     def __post_init__(self) -> None:
         keep_count(self, "corrections", "`corrections`", least=0)
 
+    def _least_numbers(self, weights: int, residuals: int) -> int:
+        return 2 * residuals * (weights + residuals) if residuals < weights else 4 * weights**2
+
     def _plan(self, objective: Objective, prefix: str) -> Plan:
         weights = objective.ansatz.size
         residuals = sum(sum(group.sizes) * group.width for group in objective.groups)
@@ -58,10 +62,10 @@ class GaussNewton(Method):
             numbers = 6 * weights**2 + 3 * weights * max(objective.rows(g, "cpu") * g.width for g in objective.groups)
         need = numbers * objective.ansatz.dtype.itemsize
         limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2 if self.memory is None else self.memory
-        note = f"Gauss-Newton needs about {_bytes(need)} of memory for {weights:,} weights and {residuals:,} residuals"
+        note = f"Gauss-Newton needs about {as_text(need)} of memory for {weights:,} weights and {residuals:,} residuals"
         if need > limit:
             raise PinnionError(
-                f"{note}, but may use {_bytes(limit)}. Use a smaller network, or Adam: optimizer=optax.adam(1e-3). "
+                f"{note}, but may use {as_text(limit)}. {self._to_save_memory}. "
                 "If the machine that will train it has more, say so: train.GaussNewton(memory=...)."
             )
         step = _Step(objective, prefix + "damping", self.corrections + 1)
@@ -197,7 +201,3 @@ def _weighted(tile: Tile, residuals: jax.Array) -> jax.Array:
 
 def _append(records: jax.Array, newest: jax.Array) -> jax.Array:
     return jnp.concatenate([records[1:], newest[None]])
-
-
-def _bytes(size: float) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.2g} MB" if size < 1e7 else f"{size / 1e6:.0f} MB"

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pinnion.export.program.stages import LOSSES, Arrays, Stage, StageCall
+from pinnion.runtime.support.memory import STATE_COPIES
 from pinnion.train._problems.regions import keep_count
 
 from .methods import SUMS, Method, Plan
@@ -26,9 +27,13 @@ class LBFGS(Method):
     history: int = 50
 
     _patience = 500
+    _to_save_memory = "Use a shorter history, or a smaller network"
 
     def __post_init__(self) -> None:
         keep_count(self, "history", "The history of L-BFGS")
+
+    def _least_numbers(self, weights: int, residuals: int) -> int:
+        return STATE_COPIES * 2 * self.history * weights
 
     def _plan(self, objective: Objective, prefix: str) -> Plan:
         ansatz = objective.ansatz

@@ -42,6 +42,11 @@ class Method(abc.ABC):
     _tile = 128  # the most points in a tile on a CPU
     _patience = 2000  # how many steps without progress end `solve`
     _adapt_every = 100
+    _to_save_memory = "Use a smaller network, or Adam: optimizer=optax.adam(1e-3)"
+
+    def _least_numbers(self, weights: int, residuals: int) -> int:
+        """A floor on how many numbers a build holds for it, beyond the weights and the points."""
+        return 0
 
     @abc.abstractmethod
     def _plan(self, objective: Objective, prefix: str) -> Plan:

@@ -20,13 +20,15 @@ from pinnion.runtime.format.manifest import Array
 from pinnion.runtime.format.slots import OPTIMIZER
 from pinnion.train._geometry.points import Adaptive, Random, Sampler, Sobol
 from pinnion.train._networks.ansatz import Ansatz
-from pinnion.train._networks.networks import MLP, differentiate
+from pinnion.train._networks.networks import MLP, count_weights, differentiate
 from pinnion.train._optimisers import adaptation
 from pinnion.train._optimisers.gauss_newton import GaussNewton
 from pinnion.train._optimisers.methods import SUMS, Method, Optax
 from pinnion.train._optimisers.objective import DATA, KEY, POINTS, WEIGHTS, Objective
 from pinnion.train._problems.derivatives import Index
 from pinnion.train._problems.regions import INTERIOR, Region, System, check_points, count, numbers
+
+from .limits import require_room
 
 RowFunction = Callable[[Arrays, jax.Array], Any]  # of the state, and of points (n, coordinates)
 
@@ -97,6 +99,7 @@ class Formulation:
         with jax.enable_x64():
             network = MLP() if network is None else network
             seed = count(seed, "`seed`", least=0)
+            self._require_room(network, points, _precision(dtype), batch)
             self.ansatz = ansatz = Ansatz(problem, network, _precision(dtype), scaling, seed)
             self.state = ansatz.state | _weights(problem, weights or {}, ansatz.dtype)
             self.state[KEY] = np.random.SeedSequence(seed).generate_state(1)[0, ...]
@@ -104,10 +107,15 @@ class Formulation:
             self._sizes = {region.name: len(self.state[POINTS + region.name]) for region in problem.regions}
             self._step = self._step_entry(balance, batch)
 
+    def _require_room(self, network: Any, points: Any, dtype: np.dtype, batch: int | None) -> None:
+        weights = count_weights(network, self.problem)
+        points = self._default_points(weights) if points is None else points
+        require_room(self.problem, weights, points, [phase.method for phase in self.phases], dtype, batch)
+
     def _place_points(self, points: Any, random: np.random.Generator) -> None:
         problem, own = self.problem, None
         if points is None:
-            points = self._default_points()
+            points = self._default_points(self.ansatz.size)
         elif not isinstance(points, Sampler):
             if np.ndim(points) == 0:
                 raise PinnionError(
@@ -125,13 +133,13 @@ class Formulation:
             self.state[POINTS + region.name] = self.ansatz.cast(found)
             self.state |= {f"{DATA}{region.name}/{key}": self.ansatz.cast(v) for key, v in region.data.items()}
 
-    def _default_points(self) -> Sampler:
+    def _default_points(self, weights: int) -> Sampler:
         coordinates = len(self.problem.coordinates)
         n = min(256 * 4 ** (coordinates - 1), 2048)
         if self.phases[-1].method._stochastic:
             return Random(n)
         # Twice as many residuals as weights, or the network fits only its points. A line is densely covered anyway.
-        enough = 2 * self.ansatz.size // self.problem.regions[0].width
+        enough = 2 * weights // self.problem.regions[0].width
         return Adaptive(max(n, enough) if coordinates > 1 and enough <= 8192 else n)
 
     def _objective(self, method: Method, batch: int | None = None) -> Objective:
