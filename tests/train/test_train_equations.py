@@ -54,6 +54,17 @@ def test_an_implemented_function_is_evaluated_and_differentiated():
     np.testing.assert_allclose(found, -4 * np.sin(2 * XS) + np.sin(1) + 3 * XS, atol=1e-14)
 
 
+def test_a_known_function_of_fields_follows_the_chain_rule():
+    def residual(f):
+        region = line(f(x, u(x)).diff(x, 2) + f(1, u(x).diff(x)).diff(x)).regions[0]
+        with jax.enable_x64():
+            jets = [{operator: np.cos(n + XS[:, None]) for n, operator in enumerate(region.operators)}]
+            return region.residual(jnp, XS[:, None], jets, {}, {})[0]
+
+    found = residual(implemented_function("f", lambda a, b: jnp.exp(a * b) * b))
+    np.testing.assert_allclose(found, residual(lambda a, b: sp.exp(a * b) * b), atol=1e-12)
+
+
 @pytest.mark.parametrize(("places", "order"), [(12, 0), (12, 2), (3, 1), (2, 0)])
 def test_a_table_is_scipys_spline(places, order):
     grid = np.linspace(0, 1, places) ** 1.5

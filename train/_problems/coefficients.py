@@ -100,7 +100,7 @@ class Known(sp.Function):
     evaluate: Callable[..., jax.Array]
 
     def fdiff(self, argindex: int = 1) -> sp.Expr:
-        return _slope(type(self), argindex - 1)(*self.args)
+        return _slope(self.func, argindex - 1)(*self.args)
 
 
 @functools.lru_cache

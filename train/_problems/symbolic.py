@@ -135,7 +135,11 @@ class Translator:
         if not node.args:
             return node
         if isinstance(node, sp.Derivative):
-            return sp.diff(self._rewrite(node.expr), *[(self._rewrite(v), n) for v, n in node.variable_count])
+            inner, along = self._rewrite(node.expr), [(self._rewrite(v), n) for v, n in node.variable_count]
+            # The chain rule for a known function of a field leaves a derivative along that field.
+            plain = {v: sp.Dummy(real=True) for v, _ in along if not v.is_Symbol}
+            found = sp.diff(inner.xreplace(plain), *[(plain.get(v, v), n) for v, n in along])
+            return found.xreplace({dummy: v for v, dummy in plain.items()})
         if isinstance(node, sp.Subs):
             places = {self._rewrite(v): self._rewrite(p) for v, p in zip(node.variables, node.point, strict=True)}
             return self._rewrite(node.expr).subs(places, simultaneous=True)
