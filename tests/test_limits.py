@@ -104,6 +104,7 @@ def test_an_export_that_cannot_fit_is_refused(message, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_state_that_cannot_fit_is_refused(tmp_path):
     program = inference(lambda w, x: x * w[0], 1, variables=np.zeros(2 * 10**7, "float32"))
     with capped(2e8), pytest.raises(PinnionError, match="80 MB of state needs at least 240 MB"):

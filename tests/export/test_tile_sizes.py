@@ -30,6 +30,7 @@ def test_tiles_are_chosen_by_their_bytes():
     assert tiles(export.inference(lambda x: x.sum(1), {"x": export.rows(10**6)}), family="gpu") == [64, 128]
 
 
+@pytest.mark.slow
 def test_large_weights_are_not_taken_for_large_rows():
     assert tiles(trainer(nnx.Linear(1300, 1300, rngs=nnx.Rngs(0)), 1300), "step") == [32, 32]
 

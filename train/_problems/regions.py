@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import abc
 import inspect
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import jax
 import jax.numpy as jnp
@@ -168,7 +167,7 @@ def count(value: Any, what: str, least: int = 1) -> int:
     """`value` as an int. It may be written as 1e5."""
     if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) < np.inf or value % 1:
         raise PinnionError(f"{what} must be a whole number, at least {least}, not {value!r}.")
-    return math.floor(value)
+    return int(cast(int, value))
 
 
 def keep_count(owner: object, field: str, what: str, least: int = 1) -> None:
