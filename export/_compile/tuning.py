@@ -78,7 +78,7 @@ def row_cost(jaxpr: ClosedJaxpr, rows: int) -> RowCost:
 def tiles(kind: Kind, family: Family, cost: RowCost, settings: Settings) -> list[tuple[int, int]]:
     """The (rows, tile) of each function of a stage over rows, smallest first. A CPU's first "map" tile is one row."""
     if family == "block":  # a few arrays must fit in shared memory. The small tile spreads few rows over many blocks
-        if kind != "map" or 2 * cost.widest > _SHARED_BYTES or cost.given > _TILE_BYTES:
+        if kind != "map" or 2 * cost.widest > _SHARED_BYTES or 256 * cost.given > _GPU_BYTES:
             return []
         largest = _power_of_two(_SHARED_BYTES / cost.widest, 2, 256)
         return [(rows, rows) for rows in (max(largest // 8, 1), largest)]
