@@ -2,6 +2,7 @@
 
 import contextlib
 import resource
+import warnings
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -67,6 +68,11 @@ def test_what_fits_is_not_refused(heat):
     with capped(1e9):
         train.program(heat, network=train.MLP(256, 6), points=train.Sobol(10**5), optimizer=ADAM)
         train.program(heat, network=train.MLP(256, 6), points=train.Sobol(10**5), batch=8)
+
+
+def test_what_fits_but_would_take_hours_is_named(heat):
+    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match=r"3e\+12 multiplications.*fewer"):
+        train.program(heat, points=train.Sobol(10**7))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +10,11 @@ import numpy as np
 
 from pinnion.runtime.support.memory import STATE_COPIES, require_memory
 from pinnion.train._geometry.points import Sampler, Sobol
+from pinnion.train._optimisers.gauss_newton import GaussNewton
 from pinnion.train._optimisers.methods import Method
 from pinnion.train._problems.regions import INTERIOR, Region, System, count
+
+_SLOW_STEP = 3e11  # multiplications: some seconds of a core, and a build takes about ten steps
 
 
 def require_room(
@@ -39,4 +43,11 @@ def require_room(
             of_points + of_weights + dtype.itemsize * method._least_numbers(weights, residuals),
             f"{type(method).__name__} on {weights:,} weights and {residuals:,} residuals",
             method._to_save_memory,
+        )
+    work = weights * residuals * min(weights, residuals)
+    if work > _SLOW_STEP and any(isinstance(method, GaussNewton) for method in methods):
+        warnings.warn(
+            f"A Gauss-Newton step on {weights:,} weights and {residuals:,} residuals is {work:.0e} multiplications, "
+            "so building and training will be slow. Use fewer points, `batch`, a smaller network, or Adam.",
+            stacklevel=4,
         )
