@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import statistics
-import tempfile
 import time
 import warnings
 from collections.abc import Callable
@@ -20,6 +19,7 @@ from pinnion.runtime import PinnionError
 from pinnion.runtime.format import checks
 from pinnion.runtime.format.artifact import read_manifest
 from pinnion.runtime.format.manifest import WORK
+from pinnion.runtime.support.orphans import scratch_folder
 from pinnion.runtime.support.progress import Progress
 from pinnion.runtime.trial import open_module
 
@@ -32,7 +32,7 @@ Calls = list[tuple[Callable[[], object], int]]  # for each stage, a call of its 
 
 def tuned(program: Program, build: Callable[[Program, Path], object]) -> Program:
     """`program` with the best settings, and every trial, in its metadata. One setting is varied at a time."""
-    with Progress("tuning") as progress, tempfile.TemporaryDirectory() as folder:
+    with Progress("tuning") as progress, scratch_folder() as folder:
 
         def calls(settings: Settings) -> Calls:
             progress.update(str(settings), now=True)

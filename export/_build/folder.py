@@ -18,6 +18,7 @@ from pinnion.runtime.format.artifact import read_manifest
 from pinnion.runtime.format.manifest import CHECKS, MANIFEST, STATE
 from pinnion.runtime.support.files import leftovers, partial_path, sync_folder
 from pinnion.runtime.support.locks import lock_path, sole_writer
+from pinnion.runtime.support.orphans import if_killed
 
 _OURS = {MANIFEST, STATE, CHECKS, "stablehlo", *(kind.folder for kind in TARGETS.values())}
 
@@ -53,6 +54,7 @@ def staged(folder: Path, last_check: Callable[[Path], None]) -> Iterator[Path]:
     try:
         with contextlib.ExitStack() as building:
             folder.parent.mkdir(parents=True, exist_ok=True)
+            building.enter_context(if_killed("rm", "-rf", "--", new))
             with _locked(folder.parent):
                 _clear_up_after_kills(folder)
                 with _not_training(folder):  # said now, and not after the compile
@@ -78,7 +80,7 @@ def _not_training(folder: Path) -> contextlib.AbstractContextManager[None]:
 
 
 def _clear_up_after_kills(folder: Path) -> None:
-    """A build holds the lock of its staging folder for as long as it lives."""
+    """For when `if_killed` died too, as with a node. A build holds its staging folder's lock while it lives."""
     for old in leftovers(folder, ".old"):
         if not folder.exists():
             old.rename(folder)

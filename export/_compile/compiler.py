@@ -10,7 +10,6 @@ import marshal
 import re
 import signal
 import subprocess
-import tempfile
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -22,6 +21,7 @@ from pinnion.export._compile import vulkan
 from pinnion.export._kernels import cpu
 from pinnion.runtime import PinnionError
 from pinnion.runtime.support.files import cache_folder, remember
+from pinnion.runtime.support.orphans import if_killed, scratch_folder
 
 FLAGS = (
     "--iree-input-type=stablehlo",
@@ -57,8 +57,8 @@ def run_for_object(text: str, flags: Sequence[str]) -> Output:
     """`run` for static linking: its `code` is the object file of its kernels, if there are any."""
 
     def both(log: str) -> Output:
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder) / "kernels.o"
+        with scratch_folder() as folder:
+            path = folder / "kernels.o"
             output = invoke(text, [*flags, f"--iree-llvmcpu-static-library-output-path={path}"], log=log)
             return output._replace(code=path.read_bytes() if path.exists() else b"")
 
@@ -69,9 +69,9 @@ def run_for_binary(text: str, flags: Sequence[str], suffix: str) -> bytes:
     """The machine code of a module's one executable, whose file name ends in `suffix`."""
 
     def binary(log: str) -> Output:
-        with tempfile.TemporaryDirectory() as folder:
+        with scratch_folder() as folder:
             invoke(text, [*flags, f"--iree-hal-dump-executable-binaries-to={folder}"], log=log)
-            (path,) = Path(folder).glob(f"*.{suffix}")
+            (path,) = folder.glob(f"*.{suffix}")
             return Output(b"", {}, path.read_bytes())
 
     return _cached(text, [*flags, suffix], binary).code
@@ -121,10 +121,15 @@ def _own_kernels(flags: Sequence[str]) -> bool:
 
 def _iree(source: bytes, flags: Sequence[str], text: str, log: str) -> bytes:
     command = [find_tool("iree-compile"), "-", *FLAGS, *flags]
-    done = subprocess.run(command, input=source, capture_output=True, check=False)
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe) as done, if_killed("kill", "-9", done.pid):
+        try:
+            output, errors = done.communicate(source)
+        finally:
+            done.kill()  # after an interrupt
     if done.returncode == 0:
-        return done.stdout
-    messages = done.stderr.decode(errors="replace")
+        return output
+    messages = errors.decode(errors="replace")
     path = _logged(log, f"{' '.join(command)}\n\n{messages}", text)
     if error := re.search(r"(?:error|ERROR): (.*)", messages):
         raise CompileError(f"IREE refused it: {error[1][:200].rstrip('. ')}", path)

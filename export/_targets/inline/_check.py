@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,6 +15,7 @@ from pinnion.runtime.format import checks
 from pinnion.runtime.format.flat_weights import Layout
 from pinnion.runtime.format.manifest import Manifest
 from pinnion.runtime.format.slots import input_slot, state_slot, value_slot
+from pinnion.runtime.support.orphans import scratch_folder
 
 from ._files import check_program
 from ._routine import Routine
@@ -34,8 +34,7 @@ def check(folder: Path, manifest: Manifest, routines: Mapping[str, Routine], lay
         return
     names = {manifest.entries[name].stages[0].functions[0]: name for name in routines}
     cases = [(names[case.function], case) for case in checks.cases(folder, manifest, "cpu") if case.function in names]
-    with tempfile.TemporaryDirectory(prefix="pinnion-") as name:
-        scratch = Path(name)
+    with scratch_folder() as scratch:
         (scratch / "check.c").write_text(check_program(manifest, routines))
         calls = (bytes([list(routines).index(name)]) + _given(case, routines[name], layout) for name, case in cases)
         (scratch / "given").write_bytes(b"".join(calls))

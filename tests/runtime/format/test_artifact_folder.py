@@ -8,6 +8,7 @@ import shutil
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from pinnion import export, runtime
 from pinnion.export._build import folder as _folder
 from pinnion.runtime import PinnionError
 from support import small_programs
-from support.commands import PINNION, assert_same_bits, finished, pinnion, refusal, run, started, steps_of
+from support.commands import PINNION, assert_same_bits, finished, pinnion, refusal, run, started, steps_of, wait_until
 
 HOST = ["cpu:host"]
 NET = Path("out/net")
@@ -38,6 +39,16 @@ def count(event, arguments):
             os.kill(os.getpid(), signal.SIGKILL)
 
 sys.addaudithook(count)
+sys.exit(main())
+"""
+
+# The command, with a compiler that never ends.
+STUCK = """\
+import sys
+from pinnion.cli import main
+from pinnion.export._compile import compiler
+
+compiler.find_tool = lambda _: "./compiler"
 sys.exit(main())
 """
 
@@ -189,6 +200,26 @@ def test_kill_9_of_an_export(moment):
     assert which_is(NET) in ("old", "new")
     pinnion(*export_again)
     assert os.listdir("out") == ["net"] and which_is(NET) == "new"
+
+
+@pytest.mark.slow
+def test_a_killed_export_leaves_no_compiler_and_no_scratch(require):
+    require("cc")
+    Path("compiler").write_text("#!/bin/sh\nexec 3>alive; echo >&3; exec sleep 600\n")
+    Path("compiler").chmod(0o755)
+    os.mkfifo("alive")
+    os.mkdir("tmp")
+    env = {"TMPDIR": os.path.abspath("tmp"), "PINNION_CACHE": "cache"}
+    command = [sys.executable, "-c", STUCK, "export", SCRIPT, "-o", NET, "--target", "native", "--overwrite"]
+    with open(os.open("alive", os.O_NONBLOCK), "rb", buffering=0) as alive, started(*command, env=env) as process:
+        wait_until(alive.read, process)
+        assert len(os.listdir("out")) == 2
+        process.kill()
+        deadline = time.monotonic() + 30
+        while alive.read() != b"" or os.listdir("tmp") or os.listdir("out") != ["net"]:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+    assert which_is(NET) == "old"
 
 
 @pytest.mark.slow
