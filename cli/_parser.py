@@ -53,7 +53,7 @@ def parser() -> argparse.ArgumentParser:
     command(
         "train",
         "train an artifact, from where the last run stopped",
-        "The state is saved on a timer, at the end, and on SIGINT, SIGTERM or SIGUSR1.",
+        "The state is saved on a timer, at the end, and on a signal such as SIGINT, SIGTERM or SIGHUP.",
         *(_artifact, _train, _columns, _device, _threads, _checkpoint),
     )
     command(

@@ -5,8 +5,10 @@ from __future__ import annotations
 import argparse
 import contextlib
 import math
+import os
 import shlex
 import signal
+import sys
 import time
 from collections.abc import Callable, Iterator
 
@@ -26,6 +28,9 @@ from pinnion.runtime.support.progress import Progress, TrainingProgress
 _DEFAULT_STEPS = Steps(1000, more=True)
 _LAST_STEP = 2**31 - 1  # the count is an int32
 _BETWEEN_LOOKS = 0.1  # seconds between looks at the clock and for signals; mpirun kills one second after it warns
+# Ctrl-C; a scheduler's warnings and its end; a terminal that closed; the soft limit on CPU time.
+_STOPS = (signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGHUP, signal.SIGXCPU)
+_SAME_ON_ALL_RANKS = ("steps", "seconds", "save_every", "batch_size", "seed")
 
 Advance = Callable[[int], dict[str, float]]
 
@@ -49,7 +54,7 @@ def run(options: argparse.Namespace) -> int:
             raise
         # No rank leaves before this is done, since a launcher kills them all when one exits with a signal's code.
         job.on_first(lambda: saver.save(net))
-        job.on_first(lambda: print(_summary(net, first, losses, stopped_by, options), flush=True))
+        job.on_first(lambda: _say(_summary(net, first, losses, stopped_by, options), stopped_by))
         return 128 + stopped_by if stopped_by else 0
 
 
@@ -141,12 +146,23 @@ def _caught_signals() -> Iterator[list[int]]:
         if number == signal.SIGINT:
             signal.signal(number, signal.SIG_DFL)
 
-    earlier = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)}
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    earlier = {stop: signal.signal(stop, note) for stop in _STOPS if not (stop == signal.SIGHUP and under_nohup)}
     try:
         yield caught
     finally:
         for number, handler in earlier.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def _say(text: str, stopped_by: int) -> None:
+    try:
+        print(text, flush=True)
+    except OSError:
+        if not stopped_by:
+            raise
+        for stream in (sys.stdout, sys.stderr):  # the terminal is gone, which must not change the exit code
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _summary(net: Model, first: int, losses: dict[str, float], stopped_by: int, options: argparse.Namespace) -> str:

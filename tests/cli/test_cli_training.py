@@ -1,6 +1,8 @@
 """`pinnion train` loses nothing: not to a signal, a kill, a full disk, a NaN or another trainer."""
 
+import os
 import re
+import select
 import shutil
 import signal
 import subprocess
@@ -112,8 +114,9 @@ def test_a_time_limit_and_a_checkpoint_of_its_own(fresh):
     assert pinnion("predict", NET, "data.npz", *options[-2:]).out == pinnion("predict", UNBROKEN, "data.npz").out
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1], ids=lambda number: number.name)
-def test_a_signal_saves_the_run(fresh, number):
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1", "SIGXCPU"])
+def test_a_signal_saves_the_run(fresh, name):
+    number = signal.Signals[name]
     fresh("decay_by_adam")
     with started(*PINNION, "train", NET, *FOREVER) as process:
         wait_for_training(process)
@@ -123,6 +126,26 @@ def test_a_signal_saves_the_run(fresh, number):
     assert f"Stopped by {number.name} at step {steps_of(NET)}," in report
     pinnion("train", UNBROKEN, "--steps", steps_of(NET))
     assert_same_bits(NET, UNBROKEN)
+
+
+def test_a_terminal_that_closes_saves_the_run(fresh):
+    fresh("decay_by_adam")
+    ours, theirs = os.openpty()
+    on_terminal = ["sh", "-c", f'exec env --default-signal=HUP "$@" >{os.ttyname(theirs)} 2>&1', "sh"]
+    with started(*on_terminal, *PINNION, "train", NET, *FOREVER) as process:
+        with open(ours, "rb", buffering=0) as screen:
+            wait_until(lambda: select.select([screen], [], [], 0)[0] and b"step" in screen.read(4096), process)
+        os.close(theirs)
+        process.send_signal(signal.SIGHUP)
+        finished(process, 128 + signal.SIGHUP)
+    assert steps_of(NET) > 0
+
+
+def test_under_nohup_the_run_goes_on(fresh):
+    with started("nohup", *PINNION, "train", NET, *fresh(), "--seconds", 0.5) as process:
+        wait_for_training(process)
+        process.send_signal(signal.SIGHUP)
+        assert "Trained to" in finished(process).out
 
 
 def test_a_log_gets_plain_lines_with_each_loss_the_rate_and_the_time_left(fresh):
