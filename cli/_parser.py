@@ -27,6 +27,9 @@ class Steps(NamedTuple):
     number: int
     more: bool  # on top of those already taken
 
+    def __str__(self) -> str:
+        return f"{'+' * self.more}{self.number}"
+
 
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(

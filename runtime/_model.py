@@ -30,7 +30,7 @@ from .format.history import unpack
 from .format.manifest import DTYPES, HISTORY, STATE, STEP, Array, Entry, Manifest
 from .support.errors import PinnionError
 from .support.pace import steps_within
-from .support.ranks import Ranks
+from .support.ranks import Facts, Ranks
 
 
 def load(path: str | os.PathLike[str], *, device: str = "cpu", threads: int = 1) -> Model:
@@ -145,8 +145,7 @@ class Model:
 
     def step(self, /, *args: Any, comm: Any = None, **kwargs: Any) -> dict[str, float]:
         """Take one training step, and give the loss and metrics from before it. With `comm`, over all ranks' rows."""
-        entry = self._entry("step")
-        return self._session.train(entry, *self._begin(entry, args, kwargs, comm))
+        return self._session.train(*self._begin(args, kwargs, comm))
 
     def gradient(self, /, *args: Any, **kwargs: Any) -> tuple[Any, int]:
         """The first half of `step`: one flat gradient, summed over the rows, and the number of rows."""
@@ -172,14 +171,7 @@ class Model:
         `callback(step, losses)` runs whenever the step count is a multiple of `every`, and after the last step. It
         stops the run by returning true; with `comm`, on any one rank.
         """
-        entry = self._entry("step")
-        if entry.inputs:
-            raise PinnionError(
-                f"fit() is for programs that draw their own points. Call step({', '.join(entry.inputs)}) instead."
-            )
-        _require_count("steps", steps, 0)
-        _require_count("every", every, 1)
-        batch, ranks = self._begin(entry, (), {}, comm)
+        entry, batch, ranks = self._begin((), {}, comm, (steps, every))
         session, last, losses = self._session, self.steps + steps, {}
         most = MOST_STEPS_A_CALL if self._device.queues else 1  # steps that are queued one by one keep their own time
         while session.steps < last:
@@ -264,26 +256,39 @@ class Model:
             return arguments.bind(self._device, name, entry, args, kwargs)
 
     def _begin(
-        self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any], comm: Any
-    ) -> tuple[Batch, Ranks | None]:
-        """Check a step's inputs, on every rank at once."""
-        if comm is None:
-            inputs, rows = self._bind("step", entry, args, kwargs)
-            ranks, first_row, all_rows = None, 0, rows
-        else:
-            if entry.inputs and all(stage.kind == "once" for stage in entry.stages):
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], comm: Any, fit: tuple[int, int] | None = None
+    ) -> tuple[Entry, Batch, Ranks | None]:
+        """Check the arguments of `step`, or the steps and `every` of `fit`, on every rank at once."""
+        ranks = None if comm is None else Ranks(comm)
+        inputs: dict[str, Given] = {}
+        rows: int | None = None
+
+        def check() -> None:
+            nonlocal inputs, rows
+            entry = self._entry("step")
+            if fit and entry.inputs:
+                raise PinnionError(
+                    f"fit() is for programs that draw their own points. Call step({', '.join(entry.inputs)}) instead."
+                )
+            if fit:
+                _require_count("steps", fit[0], 0)
+                _require_count("every", fit[1], 1)
+            if ranks and entry.inputs and all(stage.kind == "once" for stage in entry.stages):
                 raise PinnionError("This program's optimiser cannot share a step between ranks. Leave out comm.")
-            ranks, inputs, rows = Ranks(comm), {}, None
+            inputs, rows = self._bind("step", entry, args, kwargs)
 
-            def describe() -> tuple[int, int, object]:
-                nonlocal inputs, rows
-                inputs, rows = self._bind("step", entry, args, kwargs)
-                return 1 if rows is None else rows, self._workers.threads, self._session.fingerprint()
+        def describe() -> tuple[int, int, Facts]:
+            check()
+            call = f"fit({fit[0]}, every={fit[1]})" if fit else "step()"
+            facts = {**self._session.fingerprint(), "another call": call}
+            return 1 if rows is None else rows, self._workers.threads, facts
 
-            first_row, all_rows = ranks.join(describe)
+        if ranks is None:
+            check()
+        first_row, all_rows = ranks.join(describe) if ranks else (0, rows)
         if all_rows == 0:
             raise PinnionError("The batch has no rows, so it has no mean loss. Give step at least one row.")
-        return Batch(inputs, rows, first_row), ranks
+        return self._entry("step"), Batch(inputs, rows, first_row), ranks
 
     def _evaluate(
         self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, keep_state: bool = False

@@ -24,6 +24,7 @@ from pinnion.runtime.format.manifest import STATE
 from pinnion.runtime.support.locks import sole_writer
 from pinnion.runtime.support.pace import steps_within
 from pinnion.runtime.support.progress import Progress, TrainingProgress
+from pinnion.runtime.support.ranks import Facts, digest, require_same
 
 _DEFAULT_STEPS = Steps(1000, more=True)
 _LAST_STEP = 2**31 - 1  # the count is an int32
@@ -77,14 +78,20 @@ def _open(options: argparse.Namespace, job: Processes) -> tuple[Model, Advance]:
     net: Model
     batches: Batches | None = None
 
-    def open_here() -> None:
+    def open_here() -> Facts:
         nonlocal net, batches
+        data = {}
         net = runtime.load(options.artifact, device=options.device, threads=threads)
         if options.checkpoint and options.checkpoint.exists():
             net.restore(options.checkpoint)
         if options.data:
             data = read_inputs(options.data, net.manifest, "step", options.columns)
             batches = Batches(data, net.manifest.entries["step"].inputs, options.batch_size, options.seed)
+        return {
+            **{f"another --{name.replace('_', '-')}": str(getattr(options, name)) for name in _SAME_ON_ALL_RANKS},
+            "another step count": net.steps,
+            "other --data or --columns": digest(data.values() if job.size > 1 else ()),
+        }
 
     def advance(steps: int) -> dict[str, float]:
         if batches is None:
@@ -93,7 +100,7 @@ def _open(options: argparse.Namespace, job: Processes) -> tuple[Model, Advance]:
             losses = net.step(*batches(net.steps, job.rank, job.size).values(), comm=job.comm)
         return losses
 
-    job.everywhere(open_here)
+    require_same(job.everywhere(open_here))
     return net, advance
 
 

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 import time
-import zlib
 from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from pinnion.runtime._devices.device_array import download
 from pinnion.runtime._devices.interface import ALIGNMENT, Memory
-from pinnion.runtime.format.manifest import REPORT, STEP, Array, Entry, Manifest, Stage, to_stored
-from pinnion.runtime.format.slots import PARAMS, state_slot, value_slot
+from pinnion.runtime.format.manifest import HISTORY, REPORT, STEP, Array, Entry, Manifest, Stage, to_stored
+from pinnion.runtime.format.slots import OPTIMIZER, PARAMS, state_slot, value_slot
 from pinnion.runtime.support.errors import PinnionError
-from pinnion.runtime.support.ranks import Ranks
+from pinnion.runtime.support.ranks import Facts, Ranks, digest
 
 from .stages import Batch, Stages
 from .workers import Workers
@@ -34,7 +34,7 @@ class Session:
         self._device = workers.module.device
         self._slots = [state_slot(name) for name in manifest.state]
         self._now: tuple[Mapping[str, Memory], int] = ({}, 0)
-        self._fingerprint: int | None = None
+        self._fingerprint: Facts | None = None
         self.changing = threading.RLock()
         self.watchers: list[Callable[[], None]] = []  # called after each change of state
 
@@ -63,12 +63,29 @@ class Session:
         for watcher in self.watchers:
             watcher()
 
-    def fingerprint(self) -> tuple[int, int]:
-        """What ranks that train together must share. Steps taken together keep their weights equal."""
+    def fingerprint(self) -> Facts:
+        """What ranks that train together must share. Steps taken together keep it equal."""
         if self._fingerprint is None:
-            weights = self.read(*(name for name in self.manifest.state if name.startswith(PARAMS)))
-            self._fingerprint = zlib.crc32(b"".join(array.tobytes() for array in weights.values()))
-        return self.steps, self._fingerprint
+            weights = [name for name in self.manifest.state if name.startswith(PARAMS)]
+            # With inputs, each rank's statistics and random streams follow its own rows.
+            shared = OPTIMIZER if self.manifest.entries["step"].inputs else ""
+            rest = [name for name in self.manifest.state if name.startswith(shared) and name not in (*weights, HISTORY)]
+            self._fingerprint = {
+                "other weights": digest(self.read(*weights).values()),
+                "other points, observations or optimiser state": digest(self.read(*rest).values()),
+            }
+        return {
+            "another program (equations, model, loss or optimiser)": self._program,
+            "another step count": self.steps,
+            **self._fingerprint,
+        }
+
+    @functools.cached_property
+    def _program(self) -> bytes:
+        """A digest of a step's stages and their StableHLO, which is the same for every target."""
+        stages = self.manifest.entries["step"].stages
+        code = [self.manifest.checksums[function.file] for stage in stages for function in stage.functions]
+        return digest([np.array(repr((stages, code)))])
 
     def train(self, entry: Entry, batch: Batch, ranks: Ranks | None = None, most: int = 1) -> dict[str, float]:
         """Take from one to `most` steps, as many as one call can. Gives the last one's reports."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import os
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,27 +15,29 @@ T = TypeVar("T")
 
 _PIECE = 1 << 27  # numbers in one all-reduce. MPI counts them, and in places their bytes, in 32 bits
 
+Facts = Mapping[str, object]
+"""What ranks must share, by the words for a difference, such as "other weights". Bytes are digests, and not shown."""
+
+_LAUNCHED = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")  # mpirun's first: it may run inside a step
+
 
 class Ranks:
     def __init__(self, comm: Any) -> None:
         if not (hasattr(comm, "allgather") and hasattr(comm, "Allreduce")):
             raise PinnionError(f"comm must be an mpi4py communicator such as MPI.COMM_WORLD, not {comm!r}.")
+        if getattr(comm, "size", 0) == 1 and getattr(comm, "name", "") == "MPI_COMM_WORLD":
+            _require_launched_alone()
         self._comm = comm
         self.rank: int = comm.Get_rank()
         self.workers = (0, 0)  # the threads of the ranks before this one, and of all ranks; set by `join`
 
-    def join(self, describe: Callable[[], tuple[int, int, object]]) -> tuple[int, int]:
+    def join(self, describe: Callable[[], tuple[int, int, Facts]]) -> tuple[int, int]:
         """Begin training. `describe` gives this rank's rows, its threads, and what must be the same on every rank.
 
         Gives the rows of the ranks before this one, and of all ranks.
         """
-        rows, threads, fingerprints = zip(*self.gather(describe), strict=True)
-        for rank, fingerprint in enumerate(fingerprints):
-            if fingerprint != fingerprints[0]:
-                raise PinnionError(
-                    f"Rank {rank} has other weights or another step count than rank 0. "
-                    "Load the same artifact, and restore the same checkpoint, on every rank."
-                )
+        rows, threads, facts = zip(*self.gather(describe), strict=True)
+        require_same(facts)
         self.workers = (sum(threads[: self.rank]), sum(threads))
         return sum(rows[: self.rank]), sum(rows)
 
@@ -72,6 +76,36 @@ class Ranks:
                 total[start:stop].reshape(shape).astype(dtype, copy=False)
                 for start, stop, (shape, dtype) in zip(edges, edges[1:], like, strict=False)
             ]
+
+
+def digest(arrays: Iterable[np.ndarray]) -> bytes:
+    crc = 0
+    for array in arrays:
+        crc = zlib.crc32(np.ascontiguousarray(array).data, crc)
+    return crc.to_bytes(4)
+
+
+def require_same(facts: Sequence[Facts]) -> None:
+    """Given every rank's facts, raise the same error on each if they differ."""
+    for rank, theirs in enumerate(facts):
+        for difference, first in facts[0].items():
+            if (found := theirs.get(difference)) != first:
+                values = "" if isinstance(first, bytes) else f" ({found}, not {first})"
+                raise PinnionError(
+                    f"Rank {rank} has {difference} than rank 0{values}. "
+                    "Give every rank the same artifact, checkpoint and options."
+                )
+
+
+def _require_launched_alone() -> None:
+    """A launcher that cannot talk to the MPI library starts each task as a world of its own."""
+    name = next((name for name in _LAUNCHED if os.environ.get(name, "").isdecimal()), None)
+    if name and int(os.environ[name]) > 1:
+        raise PinnionError(
+            f"{os.environ[name]} tasks were started ({name}), but MPI has joined none of them, so each would train "
+            "alone. Use `srun --mpi=pmix` (see `srun --mpi=list`), or the mpirun of the library that mpi4py uses. "
+            "For separate runs, leave out --mpi or comm."
+        )
 
 
 def _raise(failure: BaseException | None) -> None:

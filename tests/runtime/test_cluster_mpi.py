@@ -55,6 +55,10 @@ pinn = runtime.load("pinn")
 pinn.fit(100, lambda step, losses: rank == 1 and step == 4, every=2, comm=comm)
 seen["stopped"] = pinn.steps
 attempt("callback", lambda: pinn.fit(100, lambda step, losses: 1 / (1 - rank) < 0, every=2, comm=comm))
+attempt("fit", lambda: pinn.fit(2 + rank, comm=comm))
+attempt("equation", lambda: runtime.load("other" if rank else "pinn").fit(2, comm=comm))
+pinn.set_state({name: array + rank for name, array in pinn.state.items() if name.startswith("optimizer/")})
+attempt("optimiser", lambda: pinn.fit(2, comm=comm))
 json.dump(seen, open(f"rank{rank}.json", "w"))
 """
 
@@ -119,7 +123,9 @@ def test_two_ranks_match_one_and_one_of_them_reports(request, name, options, tol
     assert log.out.count("Trained to step 8") == log.err.count("loading two") == 1
 
 
-def test_a_host_steps_with_unequal_rows_and_every_rank_hears_of_a_failure(supervised, decay_by_adam):
+@pytest.mark.slow
+def test_a_host_steps_with_unequal_rows_and_every_rank_hears_of_a_failure(supervised, decay_by_adam, build):
+    Path("other").symlink_to(build(small_programs.decay_by_adam(rate=2), targets=["cpu:host"]))
     Path("supervised").symlink_to(supervised)
     Path("pinn").symlink_to(decay_by_adam)
     run(*MPIRUN, sys.executable, "-c", HOST, env=OPEN_MPI)
@@ -134,6 +140,9 @@ def test_a_host_steps_with_unequal_rows_and_every_rank_hears_of_a_failure(superv
         assert "float32[n, 2]" in seen["shape"]
         assert "Step 6 is not finite" in seen["nan"]
         assert "Rank 1 has other weights" in seen["weights"]
+        assert "another call than rank 0 (fit(3, every=100), not fit(2, every=100))" in seen["fit"]
+        assert "Rank 1 has another program" in seen["equation"]
+        assert "other points, observations or optimiser state" in seen["optimiser"]
         assert "ZeroDivisionError" in seen["callback"]
         assert (seen["steps"], seen["stopped"]) == (5, 4)
     assert "Rank 1 failed" in first["shape"]
@@ -165,3 +174,23 @@ def test_an_error_on_one_rank_ends_both(supervised):
     message = run(*MPIRUN, sys.executable, "-c", FAULTY, *train, "data.npz", env=OPEN_MPI, code=1).err
     assert "rank 1: pinnion: error: MemoryError: this rank is out of memory" in message
     assert runtime.load("net").steps == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "difference"),
+    [(["--steps", 300], "another --steps than rank 0 (300, not 2000)"), (["--data", "other.npz"], "other --data")],
+)
+def test_ranks_with_other_options_are_refused_at_the_start(supervised, options, difference):
+    shutil.copytree(supervised, "net")
+    np.savez("other.npz", **small_programs.samples(300, seed=1))
+    rank = ["-n", 1, *PINNION, "train", "net", "--mpi", "--data", "data.npz", "--steps", 2000]
+    assert run("mpirun", *rank, ":", *rank, *options, env=OPEN_MPI, code=1).err.count(difference) == 1
+    assert steps_of(Path("net")) == 0
+
+
+def test_a_task_that_srun_did_not_join_to_the_others_is_refused(decay_by_adam):
+    shutil.copytree(decay_by_adam, "net")
+    train, in_a_step = [*PINNION, "train", "net", "--steps", 1, "--mpi"], OPEN_MPI | {"SLURM_STEP_NUM_TASKS": "4"}
+    assert "4 tasks were started (SLURM_STEP_NUM_TASKS)" in run(*train, env=in_a_step, code=1).err
+    run("mpirun", "-n", 1, *train, env=in_a_step)  # a world of one on purpose

@@ -37,22 +37,23 @@ def difference():
     return export.inference(lambda x: x[:, 0] - 2 * x[:, 1], {"x": export.rows(2)})
 
 
-def decay(optimizer, points):
-    """u' = -u, as a PINN."""
+def decay(optimizer, points, rate=1):
+    """u' = -rate u, as a PINN."""
     import sympy as sp
 
     from pinnion import train
 
     t, u = sp.Symbol("t"), sp.Function("u")
-    problem = train.Problem(equations=[sp.Eq(u(t).diff(t), -u(t))], conditions=[sp.Eq(u(0), 1)], domain={t: (0, 1)})
+    equation = sp.Eq(u(t).diff(t), -rate * u(t))
+    problem = train.Problem(equations=[equation], conditions=[sp.Eq(u(0), 1)], domain={t: (0, 1)})
     program = train.program(problem, network=train.MLP(4, 1), optimizer=optimizer, points=points)
     return dataclasses.replace(program, entries={name: program.entries[name] for name in ("predict", "step")})
 
 
-def decay_by_adam():
+def decay_by_adam(rate=1):
     from pinnion import train
 
-    return decay(optax.adam(1e-2), train.Random(700))
+    return decay(optax.adam(1e-2), train.Random(700), rate)
 
 
 def decay_by_gauss_newton():
