@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 # Fortran allows 63 characters, and generated names join two of these or add a suffix.
 _LONGEST = 30
@@ -37,12 +37,19 @@ _SYSTEM_WORDS = """
     timer ucontext uid uint8 uint16 uint32 uint64 uintmax uintptr useconds wint
 """
 _KEYWORDS = frozenset((_C_WORDS + _FORTRAN_WORDS).split())
+# All that iso_c_binding gives a program, which may use it beside the module. A name's `_t` is left off.
+_ISO_C_BINDING = re.compile(
+    r"c_(alert|backspace|carriage_return|f_procpointer|f_strpointer|form_feed|funloc|funptr|(horizontal|vertical)_tab"
+    r"|(float|float128|double|long_double)(_complex)?|long(_long)?|new_line|null_funptr|short|signed_char|size|ptrdiff"
+    r"|u?int(_least|_fast)?(8|16|32|64|128)|u?intmax|intptr|unsigned(_char|_short|_long|_long_long)?)(_t)?|f_c_string"
+)
 
 
 def prefix(name: str) -> str:
     """What an artifact's files, symbols and Fortran module are called: its name, if that is safe to use."""
     word = _word(name, "net")
-    return f"{word}_net" if word.lower() in _KEYWORDS or word.lower() in _SYSTEM_WORDS.split() else word
+    taken = word.lower() in (*_KEYWORDS, *_SYSTEM_WORDS.split()) or _ISO_C_BINDING.fullmatch(word.lower())
+    return f"{word}_net" if taken else word
 
 
 class Scope:
@@ -63,6 +70,18 @@ class Scope:
             candidate = f"{word}_{count}"
         self._taken.add(candidate)
         return candidate
+
+    def add_all(self, names: Sequence[str]) -> list[tuple[str, str]]:
+        """For each name, what `add` gives, and an identifier that cannot be read as another of the names.
+
+        The second is for a keyword argument. So `T` and `t` are `t_1` and `t_2`, and `t=` does not compile.
+        """
+        words = {name: _word(name, "v").lower() for name in names}
+        found = []
+        for name, nearest in [(name, self.add(name)) for name in names]:
+            misleads = any(word == nearest and other != name for other, word in words.items())
+            found.append((nearest, self.add(f"{nearest}_1") if misleads else nearest))
+        return found
 
 
 def c_string(text: str) -> str:

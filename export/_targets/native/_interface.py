@@ -72,6 +72,7 @@ _DOUBLE = {single: double for double, single in _SINGLE.items()}
 class Parameter:
     """One array of a call, as the caller holds it."""
 
+    stem: str  # of the name of its size
     name: str
     value: str  # which of the entry point's values it is
     array: Array
@@ -90,6 +91,12 @@ class Parameter:
     @property
     def by_value(self) -> bool:
         return not self.output and not self.array.rows and not self.array.stored.shape
+
+    @property
+    def remarks(self) -> str:
+        """For its comment: its name in Python, if that is not plain from its own."""
+        renamed = self.name not in (self.value, f"{self.value}_tangent", f"{self.value}_cotangent", "losses")
+        return f"; '{comment(self.value)}' in Python" * renamed
 
     @property
     def c_type(self) -> str:
@@ -204,10 +211,10 @@ def describe(manifest: Manifest, prefix: str) -> Interface:
         for p in call.parameters:
             if p.value == REPORT:
                 constants.setdefault("", Constant("loss_count", len(call.reports), "how many losses a step gives"))
-            elif p.array.shape and p.name not in constants:
+            elif p.array.shape and p.stem not in constants:
                 meaning = f"elements in {'one row of ' * p.array.rows}{p.name}, of {call.name}"
-                name = names.add(f"{p.name}_size")[: 62 - len(prefix)]
-                constants[p.name] = Constant(name, math.prod(p.array.shape), meaning)
+                name = names.add(f"{p.stem}_size")[: 62 - len(prefix)]
+                constants[p.stem] = Constant(name, math.prod(p.array.shape), meaning)
     return Interface(
         calls,
         tuple({constant.name: constant for constant in reversed(constants.values())}.values())[::-1],
@@ -219,10 +226,12 @@ def describe(manifest: Manifest, prefix: str) -> Interface:
 def _call(name: str, label: str, entry: Entry, reserved: tuple[str, ...]) -> Procedure:
     training = entry.returns == "report"
     scope = Scope((*reserved, *["losses"] * training))
-    parameters = [Parameter(scope.add(value), value, array, False) for value, array in entry.inputs.items()]
-    if not training:
-        suffix = {"jvp": "_tangent", "vjp": "_cotangent"}.get(label, "")
-        parameters += [Parameter(scope.add(key + suffix), key, array, True) for key, array in entry.outputs.items()]
-    elif entry.reports:
-        parameters.append(Parameter("losses", REPORT, Array((len(entry.reports),), "float64"), True, optional=True))
+    suffix = {"jvp": "_tangent", "vjp": "_cotangent"}.get(label, "")
+    arrays = [(key, array, False) for key, array in entry.inputs.items()]
+    arrays += [(key, array, True) for key, array in entry.outputs.items() if not training]
+    words = scope.add_all([key + suffix * output for key, _, output in arrays])
+    parameters = [Parameter(stem, word, *array) for (stem, word), array in zip(words, arrays, strict=True)]
+    if training and entry.reports:
+        losses = Array((len(entry.reports),), "float64")
+        parameters.append(Parameter("losses", "losses", REPORT, losses, True, optional=True))
     return Procedure(name, label, tuple(parameters), entry.reports)

@@ -18,7 +18,7 @@ AWKWARD = ["", "int", "X", "x", "2m", "a__b", "_", "θ", "温度", 'a"\\b', "*/ 
 @given(st.lists(st.text() | st.sampled_from(AWKWARD)))
 def test_identifiers_are_valid_and_distinct(names):
     scope = Scope(["N"])
-    identifiers = [scope.add(name) for name in names]
+    identifiers = [identifier for _, identifier in scope.add_all(names)]
     assert len({"n", "int", *identifiers}) == len(names) + 2
     for identifier in [*identifiers, *map(prefix, names)]:
         assert re.fullmatch(r"[A-Za-z][A-Za-z0-9]*(_[A-Za-z0-9]+)*", identifier)
@@ -31,6 +31,22 @@ def test_identifiers_are_valid_and_distinct(names):
 )
 def test_a_name_changes_as_little_as_it_can(name, expected):
     assert prefix(name) == expected
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"), [("T t q", "t_1 t_2 q"), ("y y", "y y_2"), ("T t t_2", "t_1 t_2_1 t_2_2"), ("T", "t")]
+)
+def test_no_keyword_argument_reads_as_another_input(names, expected):
+    assert [keyword for _, keyword in Scope().add_all(names.split())] == expected.split()
+
+
+def test_no_artifact_takes_a_name_from_iso_c_binding(tmp_path, require):
+    (tmp_path / "main.f90").write_text("use iso_c_binding\nend\n")
+    listing = subprocess.check_output([require("gfortran"), "-fdump-fortran-original", "main.f90"], cwd=tmp_path)
+    names = set(re.findall(r"symtree: '(c_\w+)'", listing.decode()))
+    assert {"c_long", "c_funptr"} < names
+    for name in names | {name.removesuffix("_t") for name in names}:
+        assert prefix(name) == f"{name}_net"
 
 
 def test_strings_and_comments_stay_text(tmp_path, require):

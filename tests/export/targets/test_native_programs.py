@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
@@ -130,6 +131,7 @@ def test_every_type_and_awkward_names(build, tmp_path, require):
     (tmp_path / "main.c").write_text(MIXED_IN_C)
     run("cc", "-Wall", "-Werror", "main.c", *linked(artifact), "-lm", folder=tmp_path)
     assert run("./a.out", folder=tmp_path) == "20 -7 1 6"
+    assert re.search(r"x_1\(n\): int16; 'X' in Python.*\n.*x_2\(n\)", (artifact / "native/math_net.f90").read_text())
     (tmp_path / "main.f90").write_text(MIXED_IN_FORTRAN)
     _, module, library = linked(artifact, "f90")
     run(require("gfortran"), "-std=f2008", module, "main.f90", library, folder=tmp_path)

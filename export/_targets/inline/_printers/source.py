@@ -48,7 +48,8 @@ class Source(ABC):
     def __init__(self, routine: Routine, scope: Scope, table_stem: str = "table") -> None:
         self.routine, self._scope = routine, scope
         self._counts: Counter[str] = Counter()
-        self.names = {a: scope.add(a.name) for a in (routine.weights, *(given.array for given in routine.arguments))}
+        arrays = [routine.weights, *(given.array for given in routine.arguments)]
+        self.names = {a: name for a, (_, name) in zip(arrays, scope.add_all([a.name for a in arrays]), strict=True)}
         self.parameters = list(self.names.values())
         self.tables = [array for array in routine.reads() if array.values is not None]
         self.names |= {array: self._name(table_stem) for array in self.tables}
