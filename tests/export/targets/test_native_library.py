@@ -420,7 +420,13 @@ def test_cmake(project, require):
           add_executable(${{kind}} ocean.c)
           target_link_libraries(${{kind}} PRIVATE closure::${{kind}})
         endforeach()
+        find_package(PkgConfig)
+        pkg_check_modules(NET REQUIRED IMPORTED_TARGET closure)
+        add_executable(by_pkg_config ocean.c)
+        target_link_libraries(by_pkg_config PRIVATE PkgConfig::NET)
     """)
-    run(require("cmake"), "-B", "build", folder=project)
+    environment = os.environ | {"PKG_CONFIG_PATH": str(project / "artifacts/closure/native")}
+    run(require("cmake"), "-B", "build", folder=project, env=environment)
     run("cmake", "--build", "build", folder=project)
     assert [len(run(f"build/{name}", folder=project).split()) for name in ("ocean", "closure", "shared")] == [4, 0, 0]
+    assert run("build/by_pkg_config", folder=project) == ""
