@@ -1,6 +1,8 @@
 """Two libraries, one that evaluates and one that trains, called through ctypes and from C, C++ and Fortran."""
 
+import contextlib
 import ctypes
+import json
 import os
 import re
 import signal
@@ -240,6 +242,28 @@ def test_checkpoints_pass_between_python_and_c(trainee, net, tmp_path):
     assert_same_state(resumed, trainee.state)
 
 
+@pytest.mark.parametrize("metadata", [None, {"format": "pt"}, {"format": "1", "crc32": "00000000"}])
+def test_bfloat16_is_read_by_python_and_by_c(net, tmp_path, metadata):
+    python = runtime.load(net.artifact)
+    rounded = {name: (array + 1).astype(jax.numpy.bfloat16) for name, array in python.state.items()}
+    rounded[BIAS] = python.state[BIAS] + 1
+    data = safetensors.numpy.save(rounded, metadata)
+    (tmp_path / "rounded").write_bytes(data)
+    (tmp_path / "short").write_bytes(data[:-1])
+    for host in (python, net):
+        with pytest.raises((Failure, runtime.PinnionError), match="damaged"):
+            host.restore(tmp_path / "short")
+        host.restore(tmp_path / "rounded")
+        assert_same_state(host, {name: array.astype("float32") for name, array in rounded.items()})
+
+
+def rewritten(data, **changes):
+    """With the header as Python's json writes it, which escapes all but ASCII."""
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = json.dumps(json.loads(data[8:end]) | changes).encode()
+    return len(header).to_bytes(8, "little") + header + data[end:]
+
+
 def checkpoint(arrays, **metadata):
     return safetensors.numpy.save(arrays, {"format": "1", "crc32": _checksum(arrays)} | metadata)
 
@@ -254,6 +278,8 @@ def checkpoint(arrays, **metadata):
         (lambda state: checkpoint(state)[:-1] + b"\x55", "DAMAGED: .*wrong checksum"),
         (lambda state: checkpoint(state).replace(b"shape", b"shade"), "DAMAGED: .*header cannot be read"),
         (lambda state: safetensors.numpy.save(state), "FOREIGN: .*not a pinnion checkpoint"),
+        (lambda state: rewritten(checkpoint(state), __metadata__=None), "FOREIGN: .*not a pinnion checkpoint"),
+        (lambda state: rewritten(checkpoint(state | {"aθ温𝜃": np.ones(1)})), "FOREIGN: .*also holds 'aθ温𝜃'"),
         (lambda state: checkpoint(state, format="2"), "FOREIGN: .*format 2, newer"),
         (lambda state: checkpoint(state | {'a "b"\x01': np.ones(1)}), "FOREIGN: .*also holds 'a \"b\"\x01'"),
         (lambda state: checkpoint({k: v for k, v in state.items() if k != BIAS}), f"FOREIGN: .*has no '{BIAS}'"),

@@ -123,12 +123,18 @@ static int foreign(handle *net, const char *source, const char *why, const char 
                 source, MODEL_NAME, why, name);
 }
 
+static bool is_bfloat16(const tensor *t) { return !strcmp(t->type, "BF16"); }
+
+/* A file with bfloat16 was written by another tool, so any checksum in it is of the arrays before they were rounded. */
 static int check_integrity(handle *net, const char *source, const contents *found, const char *data, size_t size)
 {
-    if (!found->crc32 || !found->format || !*found->format || found->format[strspn(found->format, "0123456789")])
+    bool converted = false;
+    for (size_t i = 0; i < found->count; i++) converted |= is_bfloat16(&found->tensors[i]);
+    bool ours = found->crc32 && found->format && *found->format && !found->format[strspn(found->format, "0123456789")];
+    if (!ours && !converted)
         return fail(net, FOREIGN, "%.600s is not a pinnion checkpoint. Read its arrays yourself, and set each by name.",
                     source);
-    if (strtol(found->format, NULL, 10) > FORMAT)
+    if (ours && strtol(found->format, NULL, 10) > FORMAT)
         return fail(
             net, FOREIGN,
             "The checkpoint %.600s has format %.20s, newer than this library's %d. Rebuild with a newer pinnion.",
@@ -144,7 +150,7 @@ static int check_integrity(handle *net, const char *source, const contents *foun
     }
     finish_crc(&sum, digits);
     if (total != size) return damaged(net, source, "it is longer than its header says");
-    return strcmp(digits, found->crc32) ? damaged(net, source, "wrong checksum") : 0;
+    return !converted && strcmp(digits, found->crc32) ? damaged(net, source, "wrong checksum") : 0;
 }
 
 /* A program that does not train also takes its weights from one that does. */
@@ -154,6 +160,18 @@ static bool can_ignore(const char *name)
     for (size_t i = 0; STEP_INDEX < 0 && i < sizeof folders / sizeof *folders; i++)
         if (!strncmp(name, folders[i], strlen(folders[i]))) return true;
     return false;
+}
+
+/* A bfloat16 is the upper half of a float. */
+static char *widen(char *target, const array *kind, const char *halves)
+{
+    float_mode host = enter_kernels();
+    for (int64_t i = 0; i < kind->count; i++) {
+        const char single[] = {0, 0, halves[2 * i], halves[2 * i + 1]};
+        copy_line(target + i * dtype_bytes[kind->type], kind->type, single, F32, (axis){1, 0, 0});
+    }
+    leave_kernels(host);
+    return target;
 }
 
 static int adopt(handle *net, const char *source, const contents *found, const char *data)
@@ -167,13 +185,15 @@ static int adopt(handle *net, const char *source, const contents *found, const c
         if (order < 0 && can_ignore(t->name)) continue;
         if (order < 0) return foreign(net, source, "it also holds", t->name);
         const array *kind = &states[next];
-        if (strcmp(t->type, dtype_names[kind->type]) || t->rank != kind->rank ||
+        bool narrow = is_bfloat16(t) && (kind->type == F32 || kind->type == F64);
+        if ((!narrow && strcmp(t->type, dtype_names[kind->type])) || t->rank != kind->rank ||
             memcmp(t->shape, kind->shape, kind->rank * sizeof *kind->shape))
             return foreign(net, source, "it has another shape or type for", t->name);
-        if ((size_t)(t->range[1] - t->range[0]) != kind->bytes)
+        if ((size_t)(t->range[1] - t->range[0]) != (narrow ? 2 * (size_t)kind->count : kind->bytes))
             return damaged(net, source, "an array has the wrong size");
-        net->pending[next] = memcpy(spare(net->state, next), data + t->range[0], kind->bytes);
-        next++;
+        char *target = spare(net->state, next);
+        const char *start = data + t->range[0];
+        net->pending[next++] = narrow ? widen(target, kind, start) : memcpy(target, start, kind->bytes);
     }
     if (next < STATES) return foreign(net, source, "it has no", states[next].name);
     memcpy(net->state->current, net->pending, sizeof net->pending);

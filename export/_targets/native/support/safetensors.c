@@ -25,21 +25,30 @@ static bool take(char **text, char expected)
     return true;
 }
 
-/* After a backslash. Writers of this format use \u only for control characters. */
-static bool take_escape(char **text, char *result)
+/* The number in a `\uXXXX`, or zero if the text does not start with one. */
+static long take_unit(char **text)
+{
+    char digits[5] = "";
+    if (strncmp(*text, "\\u", 2) || strspn(strncpy(digits, *text + 2, 4), "0123456789abcdefABCDEF") < 4) return 0;
+    *text += 6;
+    return strtol(digits, NULL, 16);
+}
+
+/* Write an escape's character at `end` in UTF-8, which is never longer than the escape. */
+static bool take_escape(char **text, char **end)
 {
     static const char written[] = "\"\\/bfnrt", meant[] = "\"\\/\b\f\n\r\t";
-    const char *simple = **text ? strchr(written, **text) : NULL;
-    if (simple) {
-        *result = meant[simple - written];
-        ++*text;
-        return true;
+    const char *simple = (*text)[1] ? strchr(written, (*text)[1]) : NULL;
+    long code = simple ? (*text += 2, meant[simple - written]) : take_unit(text);
+    if (code >> 10 == 0xd800 >> 10) { /* the first half of a surrogate pair */
+        long second = take_unit(text);
+        if (second >> 10 != 0xdc00 >> 10) return false;
+        code = 0x10000 + ((code & 1023) << 10) + (second & 1023);
     }
-    if (strncmp(*text, "u00", 3) || strspn(*text + 3, "0123456789abcdefABCDEF") < 2) return false;
-    long code = strtol((const char[]){(*text)[3], (*text)[4], 0}, NULL, 16);
-    *result = (char)code;
-    *text += 5;
-    return 0 < code && code < 128;
+    int more = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
+    *(*end)++ = (char)("\x00\xc0\xe0\xf0"[more] | code >> 6 * more);
+    while (more--) *(*end)++ = (char)(0x80 | (code >> 6 * more & 63));
+    return code;
 }
 
 static bool take_string(char **text, const char **result)
@@ -48,9 +57,8 @@ static bool take_string(char **text, const char **result)
     char *end = *text;
     *result = end;
     while (**text != '"') {
-        char next = *(*text)++;
-        if (!next || (next == '\\' && !take_escape(text, &next))) return false;
-        *end++ = next;
+        if (**text && **text != '\\') *end++ = *(*text)++;
+        else if (!**text || !take_escape(text, &end)) return false;
     }
     ++*text;
     *end = 0;
@@ -73,7 +81,7 @@ static bool take_numbers(char **text, int64_t *numbers, int most, int *count)
 
 static bool take_metadata(char **text, contents *found)
 {
-    if (!take(text, '{')) return false;
+    if (!take(text, '{')) return !strncmp(*text, "null", 4) && (*text += 4);
     if (take(text, '}')) return true;
     do {
         const char *key, *value;
