@@ -10,8 +10,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import linen, nnx
-from flax.core import unfreeze
 
 from pinnion.runtime import PinnionError
 from pinnion.runtime.format.manifest import Array
@@ -19,6 +17,14 @@ from pinnion.runtime.format.slots import RANDOM
 
 from .stages import Arrays, is_wide
 from .trees import NamedTree, joined
+
+try:
+    from flax import linen, nnx
+    from flax.core import unfreeze
+except (ImportError, AttributeError) as error:  # Flax uses JAX's internals, and does not bound its version from above
+    if isinstance(error, ModuleNotFoundError) and error.name == "flax":
+        raise
+    raise ImportError(f"This Flax does not import with JAX {jax.__version__}. Run: pip install -U flax") from error
 
 Bound = tuple[Callable[..., Any], Callable[[], Arrays]]
 
