@@ -51,8 +51,8 @@ def checked(device: Device, name: str, value: Any, expected: Array) -> Given:
         hint = ""
         if expected.rows and array.shape == expected.shape:
             hint = f" For one row, give {name}[None]."
-        elif expected.rows and array.ndim == 2 and array.shape[:1] == expected.shape:
-            hint = f" Rows come first: give {name}.T."
+        elif array.ndim > 1 and array.shape[::-1][expected.rows :] == expected.shape:
+            hint = f" {'Rows come first' if expected.rows else 'Its axes are reversed'}: give {name}.T."
         elif expected.rows and array.ndim == 1 and expected.shape == (1,):
             hint = f" Give {name}[:, None]."
         raise PinnionError(f"'{name}' has shape {array.shape}, where {expected} is expected.{hint}")
@@ -100,7 +100,7 @@ def _check_conversion(name: str, array: Given, expected: Array) -> None:
 
 def destinations(entry: Entry, out: Any, rows: int) -> dict[str, np.ndarray]:
     """The caller's `out`, which has the structure of the result, by output name."""
-    found = {}
+    found: dict[str, np.ndarray] = {}
     for name, expected in entry.outputs.items():
         array = out
         for key in name.split("/") if entry.returns == "dict" else ():
@@ -111,6 +111,9 @@ def destinations(entry: Entry, out: Any, rows: int) -> dict[str, np.ndarray]:
             raise PinnionError(f"{where} must be a NumPy array of shape {shape} that can be written to.")
         if not np.can_cast(expected.dtype, array.dtype):
             raise PinnionError(f"out is {array.dtype}, which cannot hold '{name}'. Give an array of {expected.dtype}.")
+        for other in found:
+            if np.shares_memory(array, found[other]):
+                raise PinnionError(f"out has the same memory for '{other}' and '{name}'. Give each its own array.")
         found[name] = array
     return found
 

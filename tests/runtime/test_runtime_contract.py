@@ -140,6 +140,12 @@ def test_out_may_overlap_the_input(net):
     assert_array_equal(net(memory[:9000], out=memory[3000:, :2]), expected)
 
 
+def test_outputs_may_not_overlap_each_other(mixed):
+    z, level = rows(4, 4).view(np.complex64), np.arange(4, dtype="int32")
+    with pytest.raises(PinnionError, match="same memory for 'level' and 'warm'"):
+        mixed(z, level, dt=0.5, wet=level > 1, out={"z": z, "level": level, "warm": level})
+
+
 def test_several_inputs_and_outputs_of_every_kind(mixed):
     z, level, wet = rows(70, 4).view(np.complex64), np.arange(70), np.arange(70) % 3 == 0
     result = mixed(z, level, dt=0.5, wet=wet)

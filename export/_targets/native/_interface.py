@@ -18,7 +18,11 @@ class Status(NamedTuple):
 
 # Numbered from 1. Programs test for these numbers, so new ones go at the end.
 STATUSES = (
-    Status("HANDLE", "HANDLE_MISSING", "The handle is null. Open it first, and check that open succeeded."),
+    Status(
+        "HANDLE",
+        "HANDLE_MISSING",
+        "The handle is null, or was closed, perhaps through a copy. Open it first, and check that open succeeded.",
+    ),
     Status(
         "ARGUMENT", "ARGUMENT", "An array is a null pointer, or has a wrong type or value. See the handle's detail."
     ),
@@ -26,7 +30,11 @@ STATUSES = (
         "SHAPE", "SHAPE", "An array has the wrong shape or number of rows. The handle's detail gives the right one."
     ),
     Status("NAME", "NAME", "The state has no array of that name. The header lists the names."),
-    Status("MEMORY", "MEMORY", "There is not enough memory. Open fewer handles, or raise the job's limit."),
+    Status(
+        "MEMORY",
+        "MEMORY",
+        "There is not enough memory, or 65,536 handles are open. Open fewer handles, or raise the job's limit.",
+    ),
     Status(
         "CPU",
         "CPU",
@@ -43,6 +51,12 @@ STATUSES = (
     ),
     Status("WRONG_ANSWER", "WRONG_ANSWER", "The library disagrees with JAX on a check vector. Do not use it."),
     Status("KERNEL", "KERNEL", "A compiled kernel is missing or has failed. Build the library again."),
+    Status(
+        "BUSY",
+        "BUSY",
+        "Another thread is using this handle, or changing the state that it shares. Give each thread a handle of its "
+        "own, with share, and change the state only while the others wait.",
+    ),
 )
 
 _OWN_CALLS = (
@@ -80,6 +94,12 @@ class Parameter:
     optional: bool = False
 
     @property
+    def remarks(self) -> str:
+        """For its comment: its name in Python, if that is not plain from its own."""
+        renamed = self.name not in (self.value, f"{self.value}_tangent", f"{self.value}_cotangent", "losses")
+        return f"; '{comment(self.value)}' in Python" * renamed
+
+    @property
     def rank(self) -> int:
         return len(self.array.shape) + self.array.rows
 
@@ -91,12 +111,6 @@ class Parameter:
     @property
     def by_value(self) -> bool:
         return not self.output and not self.array.rows and not self.array.stored.shape
-
-    @property
-    def remarks(self) -> str:
-        """For its comment: its name in Python, if that is not plain from its own."""
-        renamed = self.name not in (self.value, f"{self.value}_tangent", f"{self.value}_cotangent", "losses")
-        return f"; '{comment(self.value)}' in Python" * renamed
 
     @property
     def c_type(self) -> str:

@@ -19,6 +19,7 @@ def test_gathers_out_of_range(device):
             "rows": x[i],
             "clip": jnp.take(x, i, axis=1, mode="clip"),
             "fill": x.at[i, i[::-1]].get(mode="fill", fill_value=-7),
+            "seen": x.at[i].get(mode="fill", wrap_negative_indices=False),
             "batched": jnp.take_along_axis(x, i[:5, None], 1),
             "unsigned": x.at[i.astype(np.uint8)].get(mode="clip"),
             "windows": jax.vmap(lambda start: lax.dynamic_slice(x, (start, start), (2, 3)))(i),

@@ -8,6 +8,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import jax
@@ -26,6 +27,7 @@ from support import ROOT
 from support.native_host import SOURCES, Failure, Host, batch, closure, learner, linked, loss, network, run
 
 ADAM = optax.adam(0.01)
+BUSY = 13
 WARNINGS = ("-Wall", "-Wextra", "-pedantic", "-Werror")
 KERNEL, BIAS = "params/layers/0/kernel", "params/layers/0/bias"
 
@@ -118,6 +120,37 @@ def test_any_layout_gives_the_packed_result(artifacts, data, rows, entry):
     net.close()
 
 
+@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@given(data=st.data(), rows=st.sampled_from([1, 2, 17, 600]))
+def test_overlapping_arrays_give_the_right_answer_unless_an_output_meets_itself(artifacts, data, rows):
+    net, memory = Host(artifacts[0]), np.sin(np.arange(20000, dtype="float32"))
+    strides = st.tuples(st.integers(-12, 12), st.sampled_from([1, 1, 2, 3, -1, rows]))
+    first, second = data.draw(strides), data.draw(strides)
+    places = [
+        10000 + data.draw(st.integers(0, 12)) + np.moveaxis(np.indices((rows, size)), 0, -1) @ steps
+        for size, steps in ((5, first), (4, second))
+    ]
+    x, y = (
+        np.lib.stride_tricks.as_strided(memory[place[0, 0] :], place.shape, 4 * np.array(steps))
+        for place, steps in zip(places, (first, second), strict=True)
+    )
+    expected = memory.copy()
+    if np.unique(places[1]).size < y.size:
+        with pytest.raises(Failure, match=r"ARGUMENT: .*two elements of 'y' in one place"):
+            net.strided("predict", rows, x, y)
+    else:
+        expected[places[1]] = net.evaluate("predict", x.copy())["y"]
+        net.strided("predict", rows, x, y)
+    np.testing.assert_array_equal(memory, expected)
+    net.close()
+
+
+def test_outputs_that_overlap_are_refused(trainee):
+    gradient = np.zeros(trainee.manifest.entries["apply"].inputs["gradient"].shape, "float32")
+    with pytest.raises(Failure, match=r"ARGUMENT: .*outputs 'gradient' and 'count' that overlap"):
+        trainee.gradient(3, *batch(3), gradient, gradient[-1:])
+
+
 def test_wrong_arguments_are_named(net):
     x, y = batch(3)
     net.predict(0, None, None)
@@ -192,6 +225,25 @@ def test_shared_handles_see_each_change_and_opened_ones_do_not(trainee):
     np.testing.assert_equal(sharing.evaluate("predict", x), trained)
     assert_same_state(apart, first)
     assert np.abs(sharing.read(KERNEL) - first[KERNEL]).min() > 0
+
+
+def test_a_handle_and_its_state_are_busy_during_another_threads_step(trainee):
+    sharing, (x, y), count = Host(trainee.artifact, trainee), batch(1000), np.zeros(1, np.int64)
+    waiting, deadline = {trainee, sharing}, time.monotonic() + 60
+
+    def train():
+        while waiting and time.monotonic() < deadline:
+            with contextlib.suppress(Failure):
+                trainee.step(len(x), x, y, None)
+
+    (thread := threading.Thread(target=train)).start()
+    while waiting and thread.is_alive():
+        for host in list(waiting):
+            if host.function("state_size")(host.handle, KERNEL.encode(), count.ctypes) == BUSY:
+                waiting.remove(host)
+    thread.join()
+    assert not waiting and sharing.function("detail")(sharing.handle).startswith(b"Another thread")
+    assert_same_state(sharing, trainee.state)
 
 
 def test_state_by_name(trainee):
@@ -374,12 +426,13 @@ def test_from_fortran_with_traps_and_threads(artifacts, tmp_path, require):
     run(require("gfortran"), *WARNINGS, *flags, *sources, SOURCES / "host.f90", *libraries, folder=tmp_path)
     done = subprocess.run(["./a.out"], cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stdout + done.stderr
-    layout, rows, not_finite = done.stdout.splitlines()
-    assert (
-        layout
-        == "predict needs 'x' with the shape (5, 5), not (157, 5). For x(point, feature), pass points_first=.true."
-    )
-    assert rows.startswith("predict needs 'y' with the shape (4, 150), not (4, 149).")
+    *shapes, not_finite = done.stdout.splitlines()
+    assert shapes == [
+        "predict needs 'x' with the shape (5, n), not (157, 5). For x(point, feature), pass points_first=.true.",
+        "predict needs 'y' with the shape (4, 150), not (4, 149). Give every array the same number of points.",
+        "predict needs 'x' with the shape (5, n), not (4, 150).",
+        "predict needs 'x' with the shape (n, 5), not (5, 150). For x(feature, point), leave out points_first.",
+    ]
     assert not_finite.startswith("Step 3 is not finite: 'loss' is nan")
     assert "closure: Cannot read the checkpoint absent.safetensors: No such file" in done.stderr
 
@@ -400,9 +453,10 @@ def test_a_library_needs_only_libc_and_has_only_its_own_names(artifacts, require
     assert set(needed) <= {"libc", "libm"}
     symbols = re.findall(r" (\w) (\S+)", run("nm", "liblearner.a", folder=native))
     assert all(name.startswith("learner_") for kind, name in symbols if kind in "TRDB")
-    assert not [name for kind, name in symbols if kind in "bB" or re.search("exit|abort|pthread|assert", name)]
-    sections = re.findall(r"^\.t?(?:data|bss)\s+(\d+)", run("size", "-A", "liblearner.a", folder=native), re.M)
-    assert set(sections) == {"0"}  # nothing that can be written
+    assert not [name for _, name in symbols if re.search("exit|abort|pthread|assert", name)]
+    assert [name for kind, name in symbols if kind in "bB"] == ["seats"]  # the table of handles is all that is written
+    sections = re.findall(r"^\.(?:data|tdata|tbss)\s+(\d+)", run("size", "-A", "liblearner.a", folder=native), re.M)
+    assert set(sections) == {"0"}
 
 
 def documented(language):

@@ -102,6 +102,26 @@ static void *work(void *net)
     return NULL;
 }
 
+/* A copy of a closed handle stays closed, even when another takes its place. */
+static void closed_copies(void)
+{
+    closure_t *copy, *next, *other;
+    EXPECT(!closure_open(&copy) && !closure_close(copy) && !closure_open(&next));
+    EXPECT(closure_predict(copy, 1, x, y) == CLOSURE_ERROR_HANDLE && strstr(closure_detail(copy), "closed"));
+    EXPECT(closure_share(copy, &other) == CLOSURE_ERROR_HANDLE && closure_close(copy) == CLOSURE_ERROR_HANDLE);
+    EXPECT(!closure_predict(next, 1, x, y) && !closure_close(next));
+}
+
+static void overlapping_arrays(closure_t *net)
+{
+    static float memory[ROWS * 5 + 5];
+    memcpy(memory, x, sizeof x);
+    allocations_left = allocations;
+    EXPECT(closure_predict(net, ROWS, memory, memory + 5) == CLOSURE_ERROR_MEMORY);
+    allocations_left = -1;
+    EXPECT(!closure_predict(net, ROWS, memory, memory + 5) && !memcmp(memory + 5, expected, sizeof expected));
+}
+
 /* Traps, flags and rounding are the host's own, before and after. */
 static void floating_point(closure_t *net)
 {
@@ -160,6 +180,8 @@ int main(int argc, char **argv)
 
     null_handles();
     no_memory();
+    closed_copies();
+    overlapping_arrays(net);
     exact_arrays(net);
     if (!getenv("UNDER_VALGRIND")) floating_point(net); /* which models neither traps nor rounding */
     damaged_checkpoints(net);

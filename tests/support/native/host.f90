@@ -7,14 +7,14 @@ program host
   implicit none
 
   integer, parameter :: n = 150, ld = 157
-  type(closure_t) :: net, mine, unopened
+  type(closure_t) :: net, mine, unopened, copy
   type(learner_t) :: trainee
   real(real32) :: x(5, n), y(4, n), other(4, n), tangent(4, n), cotangent(5, n), jacobian(5, 4, n), flipped(n, 4, 5)
   real(real32) :: wide(9, 2*n), gradient(learner_gradient_size), bias(8), one(4)
   real(real64) :: columns(ld, 5), results(ld, 4), losses(learner_loss_count), steps
   integer(int8) :: buffer(learner_checkpoint_bytes)
   character(len=300) :: message, path
-  integer :: i, status, rows, unit
+  integer :: i, status, rows, unit, wrong
 
   x = reshape([(sin(real(i)), i=1, size(x))], shape(x))
   call net%open()
@@ -50,6 +50,15 @@ program host
   !$omp end parallel
   call expect(all(other == y), "threads")
 
+  wrong = 0
+  !$omp parallel do private(one, status) reduction(+:wrong) num_threads(3)
+  do i = 0, 199999
+    call net%predict(x(:, 1 + mod(i, n)), one, stat=status)
+    if (status == closure_error_busy .and. all(ieee_is_nan(one))) cycle
+    if (status /= 0 .or. any(one /= y(:, 1 + mod(i, n)))) wrong = wrong + 1
+  end do
+  call expect(wrong == 0, "one handle in three threads")
+
   columns(1, :) = huge(1.0_real64)  ! overflows in single precision, with the traps on
   call net%predict(columns(1, :), results(1, :))
 
@@ -57,6 +66,10 @@ program host
   call expect(status == closure_error_shape .and. all(ieee_is_nan(results)), "the wrong layout")
   print '(a)', trim(message)
   call net%predict(x, other(:, 2:), stat=status, errmsg=message)
+  print '(a)', trim(message)
+  call net%predict(x(2:, :), other, stat=status, errmsg=message)
+  print '(a)', trim(message)
+  call net%predict(x, other, points_first=.true., stat=status, errmsg=message)
   print '(a)', trim(message)
   call unopened%predict(x, other, stat=status)
   call expect(status == closure_error_handle, "an unopened handle")
@@ -82,8 +95,11 @@ program host
   call net%predict(x(:, 1), one)
   call expect(all(one == bias(::2)), "state by name")
   call trainee%close()
+  copy = net
   call net%close()
   call net%close()
+  call copy%predict(x, other, stat=status)
+  call expect(status == closure_error_handle, "a copy of a closed handle")
 
   open (newunit=unit, file="results.bin", access="stream", status="replace")
   write (unit) x, y, tangent, cotangent, jacobian, real(losses, real32)

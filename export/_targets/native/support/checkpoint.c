@@ -65,7 +65,6 @@ static bool put_in_file(void *destination, const char *data, size_t size)
 
 static int write_to_memory(handle *net, void *buffer, size_t size)
 {
-    if (!net) return HANDLE_MISSING;
     if (!buffer) return fail(net, ARGUMENT, "A null pointer was given for the checkpoint's buffer.");
     if (size < CHECKPOINT_LENGTH)
         return fail(net, SHAPE, "A checkpoint needs %zu bytes, but the buffer has %zu.", (size_t)CHECKPOINT_LENGTH,
@@ -92,13 +91,13 @@ static int create_partial(const char *path, char partial[PATH_MAX])
 /* The file appears whole or not at all. */
 static int write_to_file(handle *net, const char *path)
 {
-    if (!net) return HANDLE_MISSING;
     if (!path) return fail(net, ARGUMENT, "A null pointer was given for the checkpoint's path.");
     char partial[PATH_MAX];
     int file = create_partial(path, partial), error = file < 0 ? errno : 0;
     if (!error) {
         if (!emit(net->state, put_in_file, &file) || fsync(file)) error = errno;
         if (close(file) && !error) error = errno;
+        if (!error && has_changed(net)) error = EBUSY; /* which `end` reports */
         if (!error && rename(partial, path)) error = errno;
         if (error) unlink(partial);
     }
@@ -211,7 +210,6 @@ static size_t header_length(const char *start, size_t size)
 
 static int read_from_memory(handle *net, const char *source, const char *buffer, size_t size)
 {
-    if (!net) return HANDLE_MISSING;
     if (!buffer && size) return fail(net, ARGUMENT, "A null pointer was given for the checkpoint's buffer.");
     size_t length = header_length(buffer, size);
     if (!length) return damaged(net, source, "it has no safetensors header");
@@ -240,7 +238,6 @@ static ssize_t read_start(int file, char *buffer, size_t size)
 
 static int read_from_file(handle *net, const char *path)
 {
-    if (!net) return HANDLE_MISSING;
     if (!path) return fail(net, ARGUMENT, "A null pointer was given for the checkpoint's path.");
     char start[LENGTH_BYTES + 1] = {0}, *buffer = NULL;
     struct stat about;

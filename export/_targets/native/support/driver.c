@@ -181,12 +181,12 @@ static inline int run_stages(call *c)
     return e->report ? judge(c, step) : 0;
 }
 
-static inline int check_arguments(handle *net, const entry *e, int64_t rows, const view *arrays)
+SPECIALISED int check_arguments(handle *net, const entry *e, int64_t rows, const view *arrays)
 {
-    if (!net) return HANDLE_MISSING;
     int fewest = e->rows && e->report;
     if (rows < fewest)
         return fail(net, SHAPE, "%s was given %" PRId64 " rows. It needs %d or more.", e->name, rows, fewest);
+#pragma GCC unroll 4
     for (int i = 0; i < e->parameter_count; i++) {
         const array *kind = e->parameters[i].value;
         int type = arrays[i].type;
@@ -200,18 +200,47 @@ static inline int check_arguments(handle *net, const entry *e, int64_t rows, con
     return 0;
 }
 
-/* `arrays` has the inputs and then the outputs. Changes to the state are kept only if the whole call succeeds. */
-static int run_entry(handle *net, const entry *e, int64_t rows, const view *arrays)
+/* Changes to the state are kept only if the whole call succeeds. */
+static int run_checked(handle *net, const entry *e, int64_t rows, const view *arrays)
 {
-    int status = check_arguments(net, e, rows, arrays);
-    if (status) return status;
     call c;
     c.net = net, c.entry = e, c.arrays = arrays, c.rows = rows;
     c.state = e->writes_state ? memcpy(net->pending, net->state->current, sizeof net->pending) : net->state->current;
 
     float_mode host = enter_kernels();
-    status = run_stages(&c);
+    int status = run_stages(&c);
     leave_kernels(host);
     if (e->writes_state && !status) memcpy(net->state->current, net->pending, sizeof net->pending);
     return status;
+}
+
+/* `run_checked`, for arrays that may overlap. An input whose rows an output could overwrite is copied first. */
+static int run_overlapping(handle *net, const entry *e, int64_t rows, const view *given)
+{
+    view arrays[MOST_PARAMETERS];
+    bool at_risk[MOST_PARAMETERS] = {0};
+    int status = find_overlaps(net, e, rows, given, at_risk);
+    if (status) return status;
+    float_mode host = enter_kernels();
+    for (int i = 0; i < e->parameter_count; i++) {
+        const array *kind = e->parameters[i].value;
+        char *copy = at_risk[i] ? malloc(rows * kind->bytes) : NULL;
+        arrays[i] = at_risk[i] ? (view){copy, DECLARED, NULL} : given[i];
+        if (copy) copy_rows(kind, &given[i], 0, rows, copy, FROM_HOST);
+        else if (at_risk[i])
+            status = fail(net, MEMORY, "%s has no memory to copy '%.200s', which an output overlaps. Keep them apart.",
+                          e->name, kind->name);
+    }
+    leave_kernels(host);
+    if (!status) status = run_checked(net, e, rows, arrays);
+    for (int i = 0; i < e->parameter_count; i++)
+        if (at_risk[i]) free((void *)arrays[i].data);
+    return status;
+}
+
+/* `arrays` has the inputs and then the outputs. */
+SPECIALISED int run_entry(handle *net, const entry *e, int64_t rows, const view *arrays)
+{
+    int status = check_arguments(net, e, rows, arrays);
+    return status ? status : (are_apart(e, rows, arrays) ? run_checked : run_overlapping)(net, e, rows, arrays);
 }

@@ -26,17 +26,36 @@ static inline int64_t fortran_size(const array *kind, fortran_layout layout, int
     return ours < 0 ? rows : kind->shape[ours];
 }
 
+enum { ANY_ROWS = -1 };
+
+/* Whether an array is right, but perhaps for its number of rows. */
+static bool rows_fit(const array *kind, const fortran_array *given, fortran_layout layout)
+{
+    for (int i = 0; i < fortran_rank(kind, layout); i++) {
+        int64_t size = fortran_size(kind, layout, ANY_ROWS, i);
+        if (size != ANY_ROWS && size != given->shape[i]) return false;
+    }
+    return true;
+}
+
+/* The number of rows is named only if it is what is wrong, since it may have been read from the wrong axis. */
 __attribute__((cold)) static int wrong_shape(handle *net, const entry *e, const array *kind, const fortran_array *given,
                                              fortran_layout layout, int64_t rows)
 {
     char found[24 * MOST_AXES] = "", wanted[24 * MOST_AXES] = "";
+    bool fits = rows_fit(kind, given, layout);
     for (int i = 0; i < fortran_rank(kind, layout); i++) {
+        int64_t size = fortran_size(kind, layout, fits ? rows : ANY_ROWS, i);
         sprintf(found + strlen(found), "%s%" PRId64, i ? ", " : "", given->shape[i]);
-        sprintf(wanted + strlen(wanted), "%s%" PRId64, i ? ", " : "", fortran_size(kind, layout, rows, i));
+        sprintf(wanted + strlen(wanted), size == ANY_ROWS ? "%sn" : "%s%" PRId64, i ? ", " : "", size);
     }
+    layout.points_first = !layout.points_first;
+    const char *hint = fits                             ? " Give every array the same number of points."
+                       : !rows_fit(kind, given, layout) ? ""
+                       : layout.points_first            ? " For x(point, feature), pass points_first=.true."
+                                                        : " For x(feature, point), leave out points_first.";
     return fail(net, SHAPE, "%s needs '%.200s' with the shape (%s), not (%s).%s", e->name, kind->name, wanted, found,
-                e->rows && !layout.one_row && !layout.points_first ? " For x(point, feature), pass points_first=.true."
-                                                                   : "");
+                hint);
 }
 
 typedef int runner(handle *net, const entry *e, int64_t rows, const view *arrays);
@@ -44,7 +63,6 @@ typedef int runner(handle *net, const entry *e, int64_t rows, const view *arrays
 SPECIALISED int run_from_fortran(handle *net, runner *run, const entry *e, const fortran_array *given,
                                  fortran_layout layout)
 {
-    if (!net) return HANDLE_MISSING;
     view arrays[MOST_PARAMETERS];
     int64_t strides[MOST_PARAMETERS][MOST_AXES], rows = layout.one_row ? 1 : e->rows ? -1 : 0;
 #pragma GCC unroll 4

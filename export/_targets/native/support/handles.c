@@ -22,6 +22,7 @@ static store *new_store(void)
     store *state = calloc(1, sizeof *state + ALIGNMENT + 2 * (size_t)STATE_BYTES);
     if (!state) return NULL;
     atomic_init(&state->handles, 0);
+    atomic_init(&state->version, 0);
     state->banks[0] = align(state + 1);
     state->banks[1] = state->banks[0] + STATE_BYTES;
     for (int i = 0; i < STATES; i++) state->current[i] = (char *)BLOB + first_state[i];
@@ -33,6 +34,13 @@ static char *spare(const store *state, int index)
 {
     char *first = state->banks[0] + states[index].offset;
     return state->current[index] == first ? state->banks[1] + states[index].offset : first;
+}
+
+/* Whether another handle has begun to change the state since this one's call began to read it. */
+static inline bool has_changed(const handle *net)
+{
+    atomic_thread_fence(memory_order_acquire);
+    return atomic_load_explicit(&net->state->version, memory_order_relaxed) != net->version;
 }
 
 static int release(handle *net)
@@ -67,11 +75,8 @@ static int prepare(handle *net, store *shared)
     return failed ? KERNEL : 0;
 }
 
-/* A new handle, with state of its own unless that is `shared`. */
 static int acquire(handle **result, store *shared)
 {
-    if (!result) return HANDLE_MISSING;
-    *result = NULL;
     if (!shared && !cpu_is_able()) return CPU;
     handle *net = calloc(1, sizeof *net);
     int status = net ? prepare(net, shared) : MEMORY;

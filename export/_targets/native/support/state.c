@@ -3,7 +3,6 @@
 /* The index of an array that has `count` numbers, or the negative of a status. A negative `count` accepts any. */
 static int find_state(handle *net, const char *name, const void *values, int64_t count)
 {
-    if (!net) return -HANDLE_MISSING;
     if (!name || (!values && count)) return -fail(net, ARGUMENT, "A null pointer was given for a name or its values.");
     for (int i = 0; i < STATES; i++) {
         if (strcmp(states[i].name, name)) continue;

@@ -96,13 +96,15 @@ typedef struct {
    banks does not hold it, and takes effect by moving its pointer, so a failure changes nothing. */
 typedef struct {
     atomic_int handles;
+    _Atomic uint64_t version; /* odd while a call changes the state */
     char *banks[2];
     char *current[STATES + 1];
 } store;
 
-typedef struct HANDLE {
+typedef struct {
     workspace context;
     store *state;
+    uint64_t version; /* the state's, when the call in progress began */
     char *values; /* the inputs, outputs and sums of the call in progress */
     char *work;
     char *pending[STATES + 1]; /* the state, with the changes of the call in progress */
