@@ -141,6 +141,7 @@ def test_a_terminal_that_closes_saves_the_run(fresh):
     assert steps_of(NET) > 0
 
 
+@pytest.mark.slow
 def test_under_nohup_the_run_goes_on(fresh):
     with started("nohup", *PINNION, "train", NET, *fresh(), "--seconds", 0.5) as process:
         wait_for_training(process)

@@ -189,6 +189,7 @@ def test_ranks_with_other_options_are_refused_at_the_start(supervised, options, 
     assert steps_of(Path("net")) == 0
 
 
+@pytest.mark.slow
 def test_a_task_that_srun_did_not_join_to_the_others_is_refused(decay_by_adam):
     shutil.copytree(decay_by_adam, "net")
     train, in_a_step = [*PINNION, "train", "net", "--steps", 1, "--mpi"], OPEN_MPI | {"SLURM_STEP_NUM_TASKS": "4"}

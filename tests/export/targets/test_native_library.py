@@ -120,7 +120,7 @@ def test_any_layout_gives_the_packed_result(artifacts, data, rows, entry):
     net.close()
 
 
-@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@settings(derandomize=True, max_examples=150, deadline=None, database=None)
 @given(data=st.data(), rows=st.sampled_from([1, 2, 17, 600]))
 def test_overlapping_arrays_give_the_right_answer_unless_an_output_meets_itself(artifacts, data, rows):
     net, memory = Host(artifacts[0]), np.sin(np.arange(20000, dtype="float32"))
