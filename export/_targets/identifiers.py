@@ -46,10 +46,14 @@ _ISO_C_BINDING = re.compile(
 
 
 def prefix(name: str) -> str:
-    """What an artifact's files, symbols and Fortran module are called: its name, if that is safe to use."""
+    """What an artifact's files and symbols are called: its name, if that is safe to use."""
     word = _word(name, "net")
-    taken = word.lower() in (*_KEYWORDS, *_SYSTEM_WORDS.split()) or _ISO_C_BINDING.fullmatch(word.lower())
-    return f"{word}_net" if taken else word
+    return f"{word}_net" if word.lower() in _KEYWORDS or word.lower() in _SYSTEM_WORDS.split() else word
+
+
+def fortran_module(prefix: str) -> str:
+    """What a library's Fortran module is called, and with `_t`, its type."""
+    return f"{prefix}_net" if _ISO_C_BINDING.fullmatch(prefix.lower()) else prefix
 
 
 class Scope:

@@ -11,7 +11,7 @@ import jinja2
 import numpy as np
 
 from pinnion.export._compile.cpus import Cpu
-from pinnion.export._targets.identifiers import c_string, comment
+from pinnion.export._targets.identifiers import c_string, comment, fortran_module
 from pinnion.runtime.format.checks import Case
 from pinnion.runtime.format.manifest import Manifest
 
@@ -60,6 +60,8 @@ def write(
     lacking = {"cpu": f"{cpu.name} ({', '.join(cpu.features)})"}
     facts = {
         "name": name,
+        "module": fortran_module(name),
+        "is_checked": cpu.runs_here,
         "manifest": manifest,
         "functions": functions,
         "interface": interface,

@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pinnion import export
 from pinnion.export._targets import toolchain
-from pinnion.export._targets.identifiers import Scope, c_string, comment, prefix
+from pinnion.export._targets.identifiers import Scope, c_string, comment, fortran_module, prefix
 from pinnion.runtime import PinnionError
 
 AWKWARD = ["", "int", "X", "x", "2m", "a__b", "_", "θ", "温度", 'a"\\b', "*/ x /*", "a\nb", "??/", "%s", "é1", "a" * 99]
@@ -33,6 +34,14 @@ def test_a_name_changes_as_little_as_it_can(name, expected):
     assert prefix(name) == expected
 
 
+@pytest.mark.slow
+def test_an_artifact_named_c_size_keeps_its_c_names_and_has_a_fortran_module(build, require):
+    native = build(export.inference(lambda x: x + 1, {"x": export.rows()}), "c_size", ["native"]) / "native"
+    assert "c_size_open(" in (native / "c_size.h").read_text()
+    (native / "main.f90").write_text("use iso_c_binding\nuse c_size_net\ntype(c_size_net_t) n\ncall n%open()\nend\n")
+    subprocess.check_call([require("gfortran"), "c_size.f90", "main.f90", "libc_size.a"], cwd=native)
+
+
 @pytest.mark.parametrize(
     ("names", "expected"), [("T t q", "t_1 t_2 q"), ("y y", "y y_2"), ("T t t_2", "t_1 t_2_1 t_2_2"), ("T", "t")]
 )
@@ -46,7 +55,7 @@ def test_no_artifact_takes_a_name_from_iso_c_binding(tmp_path, require):
     names = set(re.findall(r"symtree: '(c_\w+)'", listing.decode()))
     assert {"c_long", "c_funptr"} < names
     for name in names | {name.removesuffix("_t") for name in names}:
-        assert prefix(name) == f"{name}_net"
+        assert fortran_module(prefix(name)) == f"{name}_net"
 
 
 def test_strings_and_comments_stay_text(tmp_path, require):

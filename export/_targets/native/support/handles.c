@@ -75,11 +75,14 @@ static int prepare(handle *net, store *shared)
     return failed ? KERNEL : 0;
 }
 
+static int run_checks(handle *net);
+
 static int acquire(handle **result, store *shared)
 {
     if (!shared && !cpu_is_able()) return CPU;
     handle *net = calloc(1, sizeof *net);
     int status = net ? prepare(net, shared) : MEMORY;
+    if (!status && !shared && !CHECKED_AT_BUILD) status = run_checks(net);
     if (status) release(net);
     else *result = net;
     return status;
