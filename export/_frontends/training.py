@@ -13,10 +13,9 @@ from jax.flatten_util import ravel_pytree
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from pinnion.export._trace.samples import sample
-from pinnion.export._trace.tracing import SAMPLE_ROWS
 from pinnion.export.independence import require_independent_rows
 from pinnion.export.program.entries import row_entries
-from pinnion.export.program.inputs import check_name, conformed, declared
+from pinnion.export.program.inputs import SAMPLE_ROWS, check_name, conformed, declared
 from pinnion.export.program.models import Network, adapt
 from pinnion.export.program.stages import LOSSES, Arrays, Entry, Program, Stage, StageCall, is_wide
 from pinnion.export.program.trees import NamedTree

@@ -19,6 +19,7 @@ import jax
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
+from pinnion.export.program.inputs import SAMPLE_ROWS
 from pinnion.runtime.format.checks import magnitude, rounding
 from pinnion.runtime.format.manifest import REPORT, WORK, Check, Entry, Function, Loop, Stage, to_stored
 from pinnion.runtime.format.slots import OPTIMIZER, PARAMS, input_slot, parse_slot, state_slot, value_slot
@@ -109,8 +110,8 @@ class _Answers:
         """Inputs for the entry point. One that `may_not_end` gets only the user's, or the usual sample."""
         stage = entry.stages[0]
         decisions = self._decisions[stage.name] = self._follow(stage, (input_slot(""),))
-        outputs = self._traced.references[stage.name].function.outputs
-        values = (slot for slot in itertools.compress(outputs, decisions.moved_results) if slot.startswith(_VALUES))
+        function = self._traced.references[stage.name].function
+        values = (s for s in itertools.compress(function.outputs, decisions.moved_results) if s.startswith(_VALUES))
         moving = [slot for slot in values if all(self._traced.manifest.slot(entry, slot).shape)]
         state = state | {WORK: self._work(stage)}
 
@@ -119,7 +120,8 @@ class _Answers:
 
         search = Search(decisions, moving, lambda inputs: self._call(entry, stage, state | stored(inputs)), may_not_end)
         # In a sum, one row outside the model's domain would hide all the others.
-        given = samples.starts(entry.inputs, examples, signed=stage.kind == "map")
+        is_map = stage.kind == "map"
+        given = samples.starts(entry.inputs, examples, function.rows if is_map else SAMPLE_ROWS, signed=is_map)
         flops = functools.cache(lambda: (self._compiled[stage.name].cost_analysis() or {}).get("flops", 0))
         kept = search.inputs(given, flops)
         if warn:

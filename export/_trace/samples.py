@@ -10,7 +10,6 @@ import numpy as np
 from pinnion.runtime.format.manifest import Array
 
 from .decisions import Decision
-from .tracing import SAMPLE_ROWS
 
 Inputs = dict[str, np.ndarray]
 Draw = Callable[[tuple[int, ...]], np.ndarray]
@@ -33,19 +32,19 @@ def sample(array: Array, rows: int, seed: int = 0, *, signed: bool = False) -> n
     return np.asarray(parts[0] + 1j * parts[1] if np.dtype(array.dtype).kind == "c" else parts[0], array.dtype)
 
 
-def starts(arrays: Mapping[str, Array], examples: Mapping[str, np.ndarray], signed: bool) -> list[Inputs]:
-    """The inputs to try first: the user's rows, from those that hold a column's extremes; or else a sample."""
-    usual = {name: sample(array, SAMPLE_ROWS, seed, signed=signed) for seed, (name, array) in enumerate(arrays.items())}
+def starts(arrays: Mapping[str, Array], examples: Mapping[str, np.ndarray], count: int, signed: bool) -> list[Inputs]:
+    """The inputs to try first, `count` rows at a time: the user's, from those with a column's extremes; or a sample."""
+    usual = {name: sample(array, count, seed, signed=signed) for seed, (name, array) in enumerate(arrays.items())}
     usual |= {name: np.resize(examples[name], a.shape) for name, a in arrays.items() if name in examples and not a.rows}
     rows = {name: examples[name] for name, array in arrays.items() if name in examples and array.rows}
     if not rows:
         return [usual]
     tables = [np.real(values).reshape(len(values), -1) for values in rows.values()]
     extremes = np.concatenate([pick(table, 0) for table in tables for pick in (np.argmin, np.argmax)])
-    random, most = np.random.default_rng(0), _EXAMPLE_TILES * SAMPLE_ROWS
+    random, most = np.random.default_rng(0), _EXAMPLE_TILES * count
     others = random.choice(len(tables[0]), min(len(tables[0]), most), replace=False)
     order = list(dict.fromkeys([*random.permutation(np.unique(extremes))[: most // 2], *others]))[:most]
-    tiles = np.resize(order, (math.ceil(len(order) / SAMPLE_ROWS), SAMPLE_ROWS))
+    tiles = np.resize(order, (math.ceil(len(order) / count), count))
     return [usual | {name: values[tile] for name, values in rows.items()} for tile in tiles]
 
 

@@ -14,7 +14,7 @@ from jax.extend.core import ClosedJaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from pinnion.export._compile import tuning
-from pinnion.export.program.inputs import SAMPLE_ROWS as SAMPLE_ROWS
+from pinnion.export.program.inputs import SAMPLE_ROWS
 from pinnion.export.program.jaxprs import nested
 from pinnion.export.program.stages import Entry, Program, Stage, StageCall
 from pinnion.export.program.user_code import blamed
@@ -27,6 +27,7 @@ from pinnion.runtime.support.memory import STATE_COPIES, as_text, require_memory
 from .bookkeeping import looped
 
 _COST_ROWS = 7919  # a larger prime, to make sure that it is the rows which are large and not the weights
+_LARGE_SAMPLE_ROWS = 3  # of a check vector, when each row is as large as an image
 _SMALLER = "Make the model or its inputs smaller, or build where there is more memory"
 
 
@@ -101,6 +102,8 @@ class _Tracer:
             cost = tuning.row_cost(reference.jaxpr, SAMPLE_ROWS)
             if cost.is_large:
                 cost = tuning.row_cost(variant(stage.name, ("cpu",), _COST_ROWS, _COST_ROWS)[0].jaxpr, _COST_ROWS)
+                if cost.is_large:
+                    reference = variant(stage.name, ("cpu",), _LARGE_SAMPLE_ROWS, _LARGE_SAMPLE_ROWS)[0]
             for family in families:
                 for size in tuning.tiles(stage.kind, family, cost, self._settings):
                     sizes[size] = (*sizes.get(size, ()), family)

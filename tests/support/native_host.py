@@ -29,7 +29,8 @@ class Host:
         self._library, self._prefix = ctypes.CDLL(str(path)), path.stem.removeprefix("lib")
         self.handle = ctypes.c_void_p()
         result = ctypes.byref(self.handle)
-        assert (self.function("share")(shared.handle, result) if shared else self.function("open")(result)) == 0
+        if status := self.function("share")(shared.handle, result) if shared else self.function("open")(result):
+            raise Failure(STATUSES[status - 1].name)
 
     def function(self, name):
         function = self._library[f"{self._prefix}_{name}"]

@@ -11,11 +11,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import linen, nnx
 from jax.extend.core import ClosedJaxpr
 
 from pinnion.export.program.jaxprs import nested
-from pinnion.export.program.models import adapt
+from pinnion.export.program.models import adapt, linen, nnx
 from pinnion.export.program.user_code import blamed
 from pinnion.runtime import PinnionError
 from pinnion.runtime.format.manifest import Array
