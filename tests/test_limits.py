@@ -99,6 +99,9 @@ EXPORTS = {
     "Checking the labels": lambda: export.training(None, None, ADAM, {"x": export.rows()}, {"y": export.rows(10**9)}),
     "One call of 'predict'": lambda: inference(lambda x: x[:, None] * x[:, :, None], 10**4),
     "Jacobian along 30,000 directions": lambda: inference(jnp.sin, 30000, derivatives=True),
+    "JAX could not run 'predict'": lambda: export.inference(
+        lambda x: jnp.sin(x[:, None] - x).sum(1), {"x": export.fixed(10**5)}
+    ),
     "Tracing ran out of memory": lambda: inference(lambda x: x + np.ones(10**10).sum(), 1),
 }
 

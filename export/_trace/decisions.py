@@ -22,6 +22,10 @@ Reached = dict[Place, jax.Array]  # a Boolean for each side
 _ORDERINGS = ("lt", "le", "gt", "ge", "max", "min", "clamp")
 _TESTS = ("eq", "ne", "is_finite")
 _CHOICES = ("select_n", "cond")
+_INEXACT = (
+    *("exp", "exp2", "expm1", "log", "log1p", "pow", "cbrt", "rsqrt", "logistic", "tanh", "sinh", "cosh"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "erf", "erfc"),
+)
 _WRAPPERS = ("_where", "clip", "relu")  # JAX's functions that are nothing but a decision of their caller's
 _JAX = os.path.dirname(jax.__file__) + os.sep
 _FORMULAS = ("ops", "scipy", "nn", "numpy/reductions", "numpy/linalg", "numpy/indexing", "lax/slicing")  # in jax._src
@@ -40,11 +44,14 @@ class Decisions:
     def __init__(self, jaxpr: ClosedJaxpr, moved: Sequence[bool]) -> None:
         self._jaxpr = jaxpr
         self.found: dict[Place, Decision] = {}
+        self._inexact: set[Place] = set()
         self.may_not_end = False  # whether they decide how long a loop runs
         self.moved_results = self._follow(jaxpr, moved, (), None)
 
-    def __call__(self, *arguments: jax.Array) -> tuple[list[jax.Array], Reached]:
-        """The jaxpr's results, and the sides that any element reached."""
+    def __call__(self, ulps: jax.Array, *arguments: jax.Array) -> tuple[list[jax.Array], Reached]:
+        """The jaxpr's results, with each elementary function off by `ulps`, and the sides that any element reached."""
+        self._ulps = ulps
+        self._around = {place[:depth] for place in (*self.found, *self._inexact) for depth in range(len(place))}
         reached = {place: jnp.zeros(decision.sides, bool) for place, decision in self.found.items()}
         return self._evaluate(self._jaxpr, (), reached, *arguments)
 
@@ -59,6 +66,7 @@ class Decisions:
                 if (chooses or name in _ORDERINGS + _TESTS) and (decision := _decision(eqn, wrapper or eqn)):
                     self.found[place] = decision
                     compared.update(id(result) for result in eqn.outvars if result.aval.dtype == bool)  # type: ignore[attr-defined]
+                self._inexact.update([place] * (name in _INEXACT))
                 results = self._through(eqn, given, place, wrapper)
                 live.update(id(variable) for variable, is_moved in zip(eqn.outvars, results, strict=True) if is_moved)
         return [id(atom) in live for atom in jaxpr.outvars]
@@ -96,12 +104,14 @@ class Decisions:
 
         for number, eqn in enumerate(jaxpr.eqns):
             name, place, operands = eqn.primitive.name, (*around, number), [read(atom) for atom in eqn.invars]
-            if (name in CALLS and name != "jit") or any(inner[: len(place)] == place != inner for inner in reached):
+            if (name in CALLS and name != "jit") or place in self._around:
                 results, reached = self._enter(eqn, place, reached, operands)
             else:
                 with eqn.ctx.manager:
                     results = eqn.primitive.bind(*operands, **eqn.params)
                 results = results if eqn.primitive.multiple_results else [results]
+            if place in self._inexact:
+                results = [x * (1 + self._ulps * float(jnp.finfo(x.dtype).eps)).astype(x.dtype) for x in results]
             if place in reached:
                 sides = _sides(name, operands, results[0], self.found[place].sides)
                 reached[place] |= jnp.stack([jnp.any(side) for side in sides])

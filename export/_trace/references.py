@@ -20,13 +20,14 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from pinnion.export.program.inputs import SAMPLE_ROWS
+from pinnion.runtime import PinnionError
 from pinnion.runtime.format.checks import magnitude, rounding
 from pinnion.runtime.format.manifest import REPORT, WORK, Check, Entry, Function, Loop, Stage, to_stored
 from pinnion.runtime.format.slots import OPTIMIZER, PARAMS, input_slot, parse_slot, state_slot, value_slot
 
 from . import samples
 from .decisions import Decisions, Reached
-from .search import Search
+from .search import Results, Search
 from .tracing import TracedProgram
 
 _SENSITIVITIES = 32
@@ -112,13 +113,24 @@ class _Answers:
         decisions = self._decisions[stage.name] = self._follow(stage, (input_slot(""),))
         function = self._traced.references[stage.name].function
         values = (s for s in itertools.compress(function.outputs, decisions.moved_results) if s.startswith(_VALUES))
-        moving = [slot for slot in values if all(self._traced.manifest.slot(entry, slot).shape)]
+        arrays = {slot: self._traced.manifest.slot(entry, slot).stored for slot in values}
+        columns = {
+            slot: array.shape[-1] if warn and len(array.full_shape(1)) > 1 else 1
+            for slot, array in arrays.items()
+            if all(array.shape)
+        }
         state = state | {WORK: self._work(stage)}
 
         def stored(inputs: samples.Inputs) -> Slots:
             return {input_slot(name): to_stored(array) for name, array in inputs.items()}
 
-        search = Search(decisions, moving, lambda inputs: self._call(entry, stage, state | stored(inputs)), may_not_end)
+        search = Search(
+            decisions,
+            columns,
+            lambda inputs, ulps: self._call(entry, stage, state | stored(inputs), ulps),
+            lambda inputs, answers: self._tolerances(entry, [stage], state | stored(inputs), answers),
+            may_not_end,
+        )
         # In a sum, one row outside the model's domain would hide all the others.
         is_map = stage.kind == "map"
         given = samples.starts(entry.inputs, examples, function.rows if is_map else SAMPLE_ROWS, signed=is_map)
@@ -175,20 +187,29 @@ class _Answers:
             results |= self._call(entry, stage, slots | results)[0]
         return results
 
-    def _call(self, entry: Entry, stage: Stage, slots: Slots) -> tuple[Slots, Reached]:
+    def _call(self, entry: Entry, stage: Stage, slots: Slots, ulps: float = 0) -> tuple[Slots, Reached]:
         reference = self._traced.references[stage.name]
         function, decisions = reference.function, self._decisions.get(stage.name)
         shapes = [self._traced.manifest.slot(entry, slot).stored.full_shape(function.rows) for slot in function.inputs]
         arguments = [np.resize(slots[slot], shape) for slot, shape in zip(function.inputs, shapes, strict=True)]
-        if stage.name not in self._compiled:
-            plain = jaxpr_as_fun(reference.jaxpr)
-            run: Any = decisions if decisions and decisions.found else lambda *arguments: (plain(*arguments), {})
-            self._compiled[stage.name] = jax.jit(run).trace(*arguments).lower().compile(quick_options())
-        results, reached = jax.tree.map(np.array, self._compiled[stage.name](*arguments))
+        arguments.insert(0, np.array(ulps, "float64"))
+        try:
+            if stage.name not in self._compiled:
+                run: Any = decisions or (lambda _, *arguments: (jaxpr_as_fun(reference.jaxpr)(*arguments), {}))
+                self._compiled[stage.name] = jax.jit(run).trace(*arguments).lower().compile(quick_options())
+            results, reached = jax.tree.map(np.array, jax.block_until_ready(self._compiled[stage.name](*arguments)))
+        except (jax.errors.JaxRuntimeError, MemoryError) as error:
+            raise PinnionError(
+                f"JAX could not run '{stage.name}' for its check vectors: {str(error).partition(chr(10))[0][:200]}\n"
+                "The usual cause is too little memory. Make the model or its inputs smaller."
+            ) from error
         return dict(zip(function.outputs, results, strict=True)), reached
 
     def _answer(self, entry: Entry, stages: Sequence[Stage], slots: Slots) -> tuple[Slots, dict[str, float]]:
         answers = self._run(entry, stages, slots)
+        return answers, self._tolerances(entry, stages, slots, answers)
+
+    def _tolerances(self, entry: Entry, stages: Sequence[Stage], slots: Slots, answers: Results) -> dict[str, float]:
         tolerances = {slot: rounding(answer) for slot, answer in answers.items()}
         for _ in range(2):
             moved = self._run(entry, stages, {slot: self._nudged(array) for slot, array in slots.items()})
@@ -196,7 +217,7 @@ class _Answers:
                 if answer.dtype.kind == "f":
                     with np.errstate(all="ignore"):
                         tolerances[slot] += _SENSITIVITIES / 2 * magnitude(np.asarray(moved[slot] - answer))
-        return answers, tolerances
+        return tolerances
 
     def _nudged(self, array: np.ndarray) -> np.ndarray:
         """Moved by a rounding error. Small whole numbers stay, since a program may count or compare them."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -57,7 +57,7 @@ def moved(inputs: Inputs) -> Inputs:
     }
 
 
-def others(best: Callable[[], Inputs], decisions: Collection[Decision]) -> Iterator[Inputs]:
+def others(best: Callable[[], Sequence[Inputs]], decisions: Collection[Decision]) -> Iterator[Inputs]:
     """Every real at one magnitude, or by one of the limits. Then columns of the `best` so far, each by another."""
     random = np.random.default_rng(2)
 
@@ -81,15 +81,15 @@ def others(best: Callable[[], Inputs], decisions: Collection[Decision]) -> Itera
             return np.where(where, np.asarray(new + 1j * draw(x.shape) if x.dtype.kind == "c" else new, x.dtype), x)
 
     draws = [*map(sized, _MAGNITUDES[:MILD]), *(near(x) for x in limits(False) if 0 < abs(x) < np.inf)]
-    draws += map(sized, _MAGNITUDES[MILD:])
+    draws += map(sized, [*_MAGNITUDES[MILD:], 0])
     for limit in limits(True):
         for share in 0.1, 0.5:
-            yield {name: changed(x, exactly(limit), random.random(x.shape) < share) for name, x in best().items()}
+            yield {name: changed(x, exactly(limit), random.random(x.shape) < share) for name, x in best()[0].items()}
     for draw in draws:
-        yield {name: changed(x, draw) if x.dtype.kind in "fc" else x for name, x in best().items()}
+        yield {name: changed(x, draw) if x.dtype.kind in "fc" else x for name, x in best()[0].items()}
     draws += map(exactly, limits(True))
     for _ in range(_MIXTURES):
-        mixture = best()
+        mixture = best()[int(random.integers(len(best())))]
         for _ in range(random.integers(1, 4)):
             name = list(mixture)[random.integers(len(mixture))]
             columns = random.random(mixture[name].shape[-1:]) < random.choice([0.2, 0.5, 1])

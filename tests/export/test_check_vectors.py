@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 from jax import lax
 
-from pinnion import export
+from pinnion import export, runtime
 from pinnion.export._trace.bookkeeping import with_bookkeeping
 from pinnion.export._trace.references import check_vectors
 from pinnion.export._trace.tracing import trace
@@ -28,6 +28,7 @@ def vectors(program, function="predict_1"):
     slots = traced.functions[function].function.inputs + traced.functions[function].function.outputs
     each = [checks[function], *checks[function].more]
     found = [{slot: arrays[key] for slot, key in zip(slots, c.inputs + c.answers, strict=True)} for c in each]
+    found = [vector | {"tolerances": check.tolerances} for vector, check in zip(found, each, strict=True)]
     return found, " ".join(str(warning.message) for warning in caught)
 
 
@@ -52,6 +53,7 @@ def in_a_branch(x):
         (lambda x: jnp.where(jnp.isnan(x), 0, x), np.isnan),
         (lambda x: jnp.log(x[:, 0]) + jnp.maximum(x[:, 1], -40), lambda x: (x[:, 0] > 0) & (x[:, 1] < -40)),
         (jax.jit(lambda x: jax.checkpoint(lambda x: jnp.minimum(x, 2e5))(x)), lambda x: x > 2e5),
+        (lambda x: x / jnp.maximum(jnp.linalg.norm(x, axis=1, keepdims=True), 1e-12), lambda x: abs(x) < 1e-12),
         (jax.nn.relu6, lambda x: x > 6),
         (in_a_scan, lambda x: x > 4e4),
         (in_a_branch, lambda x: x[:, 0] > 700),
@@ -115,6 +117,43 @@ def test_a_model_in_physical_units_gets_finite_answers_that_vary(model):
     assert np.isfinite(first["value/y"]).all()
     assert np.ptp(first["value/y"]) > 1e-5 * abs(first["value/y"]).max()
     assert not warned
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        lambda t, q: 3 * jnp.sqrt(t - 200),
+        lambda t, q: q / jnp.exp(17.67 * (t - 273.15) / (t - 29.65)),
+        lambda t, q: 1e-6 * q * q,
+    ],
+)
+def test_each_column_gets_them(column):
+    found, warned = vectors(export.inference(lambda x: jnp.stack([jnp.tanh(x[:, 0]), column(*x.T)], -1), X))
+    assert any(np.ptp(vector["value/y"][:, 1]) > 3 * vector["tolerances"][0] for vector in found)
+    assert not warned
+
+
+@pytest.mark.parametrize("spoilt", ["ill-conditioned", "fill value"])
+def test_examples_that_could_fail_nothing_are_not_the_only_vectors(spoilt):
+    rows, model = np.random.default_rng(0).normal(size=(13, 3)), nnx.LayerNorm(3, rngs=nnx.Rngs(0))
+    if spoilt == "fill value":
+        rows[0, 0], model = 9.97e36, lambda x: x / 3
+    program = export.inference(model, {"x": export.rows(3)}, examples={"x": 1000 + rows})
+    found, warned = vectors(program)
+    assert any(vector["tolerances"][0] < 0.01 * np.median(abs(vector["value/y"])) for vector in found)
+    assert not warned
+
+
+@pytest.mark.filterwarnings("ignore:The check vectors could miss")
+def test_right_code_is_not_refused_where_its_last_bit_decides(build):
+    for model in [
+        lambda x: jnp.log(jnp.maximum(1 - jnp.tanh(x) ** 2, 1e-12)),
+        lambda x: {"a": jnp.arctanh(jnp.clip(jnp.tanh(x), -1 + 1e-7, 1 - 1e-7)), "b": jnp.tanh(x).astype(int)},
+        lambda x: jnp.where(jnp.tanh(x) >= 1, 0, x),
+    ]:
+        x = np.array([[0.5, -1]], "float32")
+        got = runtime.load(build(export.inference(model, X), targets=["cpu:host"]))(x)
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-5), got, model(x))
 
 
 def test_no_finite_answer_is_reported():
