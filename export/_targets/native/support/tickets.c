@@ -1,28 +1,42 @@
 /* What a caller holds in place of a handle, so that one that is closed, or in use by another thread, gives a status.
 
-   A ticket is a number: the place of a seat in a table that is never freed, plus a count of that seat's uses. So a copy
-   of a closed one matches nothing, even when its seat has a new handle. */
+   A ticket is a number: the address of a seat that is never freed, above a count of that seat's uses. So a copy of a
+   closed one matches nothing, even when its seat has a new handle, and an open one works in any copy of this library
+   that the process holds, such as a plugin's. */
 
 typedef struct HANDLE ticket;
 
 /* A cache line each, so that threads do not slow each other. Those that are never used cost no memory. */
 typedef struct {
-    _Alignas(ALIGNMENT) _Atomic uintptr_t word; /* its latest ticket, plus VACANT, IDLE or IN_USE */
+    _Alignas(64) _Atomic uintptr_t word; /* `word_for` its latest ticket */
     handle *net;
     atomic_int refused; /* BUSY, if that was the last failure: it may not write the handle's detail */
     atomic_int sharers; /* calls of `share`, which many threads may make at once */
 } seat;
 
-enum { VACANT, IDLE, IN_USE, SEATS = 1 << 16 };
+enum { VACANT, IDLE, IN_USE, CLOSING, ONE_USE };
+
+/* A seat's address has 48 bits and ends in six zeros, which leaves 22 for the count. */
+enum { SEATS = 1 << 16, SHIFT = 64 - 48, COUNTS = sizeof(seat) << SHIFT };
+_Static_assert(sizeof(uintptr_t) == 8, "A ticket needs 64 bits.");
 
 static seat seats[SEATS];
 
-static inline seat *seat_of(const ticket *given) { return &seats[(uintptr_t)given / sizeof(seat) % SEATS]; }
+static inline seat *seat_of(const ticket *given) { return (seat *)((uintptr_t)given / COUNTS * sizeof(seat)); }
+
+/* It holds a hash of the model, which the compiler works out, so that another model's tickets match nothing. */
+SPECIALISED uintptr_t word_for(const ticket *given, uintptr_t state)
+{
+    uint32_t hash = (uint32_t)CHECKPOINT_LENGTH + 31 * (uint32_t)VALUE_BYTES;
+#pragma GCC unroll 256
+    for (size_t i = 0; i < sizeof MODEL_NAME; i++) hash = (hash ^ (unsigned char)MODEL_NAME[i]) * 16777619;
+    return (uintptr_t)given + (hash >> 4) * ONE_USE + state;
+}
 
 /* The handle, whether or not it is in use. Null if it is not open. */
 static handle *look_up(const ticket *given)
 {
-    uintptr_t state = atomic_load(&seat_of(given)->word) - (uintptr_t)given;
+    uintptr_t state = given ? atomic_load(&seat_of(given)->word) - word_for(given, 0) : VACANT;
     return state == IDLE || state == IN_USE ? seat_of(given)->net : NULL;
 }
 
@@ -42,8 +56,9 @@ extern char __libc_single_threaded __attribute__((weak)); /* in glibc 2.32 and l
 /* A program with one thread is spared the locked instruction, which is a twentieth of a small call. */
 static inline bool occupy(const ticket *given)
 {
+    if (!given) return false;
     _Atomic uintptr_t *word = &seat_of(given)->word;
-    uintptr_t idle = (uintptr_t)given + IDLE, in_use = (uintptr_t)given + IN_USE;
+    uintptr_t idle = word_for(given, IDLE), in_use = word_for(given, IN_USE);
     if (!&__libc_single_threaded || !__libc_single_threaded) return atomic_compare_exchange_strong(word, &idle, in_use);
     if (atomic_load_explicit(word, memory_order_relaxed) != idle) return false;
     atomic_store_explicit(word, in_use, memory_order_relaxed);
@@ -52,7 +67,7 @@ static inline bool occupy(const ticket *given)
 
 static inline void leave(const ticket *given, uintptr_t state)
 {
-    atomic_store_explicit(&seat_of(given)->word, (uintptr_t)given + state, memory_order_release);
+    atomic_store_explicit(&seat_of(given)->word, word_for(given, state), memory_order_release);
 }
 
 /* A new handle, with state of its own unless that is `shared`. */
@@ -65,11 +80,11 @@ static int open_handle(ticket **result, store *shared)
     if (status) return status;
     for (seat *s = seats; s < seats + SEATS; s++) {
         uintptr_t last = atomic_load(&s->word);
-        /* The count starts from the table's address, so that another library's tickets are not ours. */
-        uintptr_t next = (last ? last : ((uintptr_t)seats << 16) + (s - seats) * sizeof *s) + sizeof seats;
-        if (last % sizeof *s != VACANT || !atomic_compare_exchange_strong(&s->word, &last, next + IN_USE)) continue;
+        ticket *next = (ticket *)(last ? last - word_for(NULL, 0) + ONE_USE : (uintptr_t)s << SHIFT);
+        if (last % ONE_USE != VACANT || seat_of(next) != s) continue; /* taken, or its count has run out */
+        if (!atomic_compare_exchange_strong(&s->word, &last, word_for(next, IN_USE))) continue;
         s->net = net, s->refused = 0;
-        leave(*result = (ticket *)next, IDLE);
+        leave(*result = next, IDLE);
         return 0;
     }
     release(net);
@@ -79,6 +94,7 @@ static int open_handle(ticket **result, store *shared)
 static int share_handle(const ticket *given, ticket **other)
 {
     if (other) *other = NULL;
+    if (!given) return HANDLE_MISSING;
     seat_of(given)->sharers++;
     const handle *net = look_up(given);
     int status = net ? open_handle(other, net->state) : HANDLE_MISSING;
@@ -91,8 +107,9 @@ static int close_handle(ticket *given)
     if (!given) return 0;
     if (!occupy(given)) return refuse(given);
     handle *net = seat_of(given)->net;
-    atomic_store(&seat_of(given)->word, (uintptr_t)given + VACANT);
+    atomic_store(&seat_of(given)->word, word_for(given, CLOSING));
     while (seat_of(given)->sharers) sched_yield();
+    leave(given, VACANT);
     return release(net);
 }
 

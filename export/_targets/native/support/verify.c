@@ -33,7 +33,6 @@ static int run_check(handle *net, const check *test, double *sums)
 
 static int run_checks(handle *net)
 {
-    if (!net) return HANDLE_MISSING;
     int status = 0;
     float_mode host = enter_kernels();
     for (const check *test = checks; test->name && !status; test++) {
