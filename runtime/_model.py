@@ -39,7 +39,7 @@ def load(path: str | os.PathLike[str], *, device: str = "cpu", threads: int = 1)
     "cuda:1" picks a GPU; without an index, each MPI rank takes one by its local rank. The first load of code that
     its build could not run, such as a GPU's, runs the check vectors. On the CPU, `threads` share each call's tiles.
     """
-    _require_count("threads", threads, 1)
+    threads = _count("threads", threads, 1)
     folder = Path(path)
     manifest = read_manifest(folder)
     check_files(folder, manifest)
@@ -47,7 +47,7 @@ def load(path: str | os.PathLike[str], *, device: str = "cpu", threads: int = 1)
     module = open_module(folder, manifest, device)
     if not module.target.checked:
         verify_once(folder, manifest, module)
-    return Model(folder, manifest, module, int(threads) if module.device.is_cpu else 1, state)
+    return Model(folder, manifest, module, threads if module.device.is_cpu else 1, state)
 
 
 class Model:
@@ -156,23 +156,23 @@ class Model:
         """The second half of `step`: update the weights from a summed gradient and its number of rows."""
         entry = self._entry("apply")
         inputs, _ = self._bind("apply", entry, (gradient, count), {})
-        _require_count("count", np.asarray(inputs["count"]).item(), 1)
+        _count("count", np.asarray(inputs["count"]).item(), 1)
         self._session.train(entry, Batch(inputs))
 
     def fit(
         self,
-        steps: int,
+        steps: float,
         callback: Callable[[int, dict[str, float]], Any] | None = None,
-        every: int = 100,
+        every: float = 100,
         comm: Any = None,
     ) -> dict[str, float]:
         """Take `steps` more steps of a program that draws its own points, and give the last losses.
 
         `callback(step, losses)` runs whenever the step count is a multiple of `every`, and after the last step. It
-        stops the run by returning true; with `comm`, on any one rank.
+        stops the run by returning true; with `comm`, on any one rank. If it changes the state, it must do so on all.
         """
         entry, batch, ranks = self._begin((), {}, comm, (steps, every))
-        session, last, losses = self._session, self.steps + steps, {}
+        session, last, every, losses = self._session, self.steps + int(steps), int(every), {}
         most = MOST_STEPS_A_CALL if self._device.queues else 1  # steps that are queued one by one keep their own time
         while session.steps < last:
             pause = min(last, (session.steps // every + 1) * every) if callback is not None or ranks else last
@@ -186,7 +186,7 @@ class Model:
                 def stop(losses: dict[str, float] = losses) -> bool:
                     return callback is not None and bool(callback(session.steps, dict(losses)))
 
-                if any(ranks.gather(stop)) if ranks else stop():
+                if self._stop_together(ranks, stop, last) if ranks else stop():
                     break
         return losses
 
@@ -256,7 +256,7 @@ class Model:
             return arguments.bind(self._device, name, entry, args, kwargs)
 
     def _begin(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], comm: Any, fit: tuple[int, int] | None = None
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], comm: Any, fit: tuple[float, float] | None = None
     ) -> tuple[Entry, Batch, Ranks | None]:
         """Check the arguments of `step`, or the steps and `every` of `fit`, on every rank at once."""
         ranks = None if comm is None else Ranks(comm)
@@ -264,15 +264,14 @@ class Model:
         rows: int | None = None
 
         def check() -> None:
-            nonlocal inputs, rows
+            nonlocal inputs, rows, fit
             entry = self._entry("step")
             if fit and entry.inputs:
                 raise PinnionError(
                     f"fit() is for programs that draw their own points. Call step({', '.join(entry.inputs)}) instead."
                 )
             if fit:
-                _require_count("steps", fit[0], 0)
-                _require_count("every", fit[1], 1)
+                fit = _count("steps", fit[0], 0), _count("every", fit[1], 1)
             if ranks and entry.inputs and all(stage.kind == "once" for stage in entry.stages):
                 raise PinnionError("This program's optimiser cannot share a step between ranks. Leave out comm.")
             inputs, rows = self._bind("step", entry, args, kwargs)
@@ -285,10 +284,19 @@ class Model:
 
         if ranks is None:
             check()
-        first_row, all_rows = ranks.join(describe) if ranks else (0, rows)
+        first_row, all_rows = ranks.join(describe, self._session.fresh_fingerprint) if ranks else (0, rows)
         if all_rows == 0:
             raise PinnionError("The batch has no rows, so it has no mean loss. Give step at least one row.")
         return self._entry("step"), Batch(inputs, rows, first_row), ranks
+
+    def _stop_together(self, ranks: Ranks, stop: Callable[[], bool], last: int) -> bool:
+        """Run `fit`'s callback on every rank. It may change the state, so the ranks are compared if they go on."""
+        session = self._session
+        stops, steps, facts = zip(*ranks.gather(lambda: (stop(), session.steps, session.fingerprint())), strict=True)
+        if any(stops) or min(steps) >= last:
+            return True
+        ranks.compare(facts, session.fresh_fingerprint)
+        return False
 
     def _evaluate(
         self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, keep_state: bool = False
@@ -326,6 +334,7 @@ class Model:
         return DeviceArray(self._device, self._device.allocate(array, rows), array.full_shape(rows), array.dtype)
 
 
-def _require_count(name: str, value: Any, least: int) -> None:
-    if not isinstance(value, numbers.Integral) or value < least:
+def _count(name: str, value: Any, least: int) -> int:
+    if not (isinstance(value, numbers.Real) and float(value).is_integer()) or value < least:
         raise PinnionError(f"{name} must be a whole number, at least {least}, not {value!r}.")
+    return int(value)

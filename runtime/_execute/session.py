@@ -13,7 +13,7 @@ import numpy as np
 from pinnion.runtime._devices.device_array import download
 from pinnion.runtime._devices.interface import ALIGNMENT, Memory
 from pinnion.runtime.format.manifest import HISTORY, REPORT, STEP, Array, Entry, Manifest, Stage, to_stored
-from pinnion.runtime.format.slots import OPTIMIZER, PARAMS, state_slot, value_slot
+from pinnion.runtime.format.slots import OPTIMIZER, PARAMS, RANDOM, state_slot, value_slot
 from pinnion.runtime.support.errors import PinnionError
 from pinnion.runtime.support.ranks import Facts, Ranks, digest
 
@@ -34,7 +34,7 @@ class Session:
         self._device = workers.module.device
         self._slots = [state_slot(name) for name in manifest.state]
         self._now: tuple[Mapping[str, Memory], int] = ({}, 0)
-        self._fingerprint: Facts | None = None
+        self._fingerprint: dict[str, object] | None = None
         self.changing = threading.RLock()
         self.watchers: list[Callable[[], None]] = []  # called after each change of state
 
@@ -64,20 +64,38 @@ class Session:
             watcher()
 
     def fingerprint(self) -> Facts:
-        """What ranks that train together must share. Steps taken together keep it equal."""
+        """What ranks that train together must share. Steps taken together keep it equal, so they keep its digests."""
         if self._fingerprint is None:
-            weights = [name for name in self.manifest.state if name.startswith(PARAMS)]
-            # With inputs, each rank's statistics and random streams follow its own rows.
-            shared = OPTIMIZER if self.manifest.entries["step"].inputs else ""
-            rest = [name for name in self.manifest.state if name.startswith(shared) and name not in (*weights, HISTORY)]
-            self._fingerprint = {
-                "other weights": digest(self.read(*weights).values()),
-                "other points, observations or optimiser state": digest(self.read(*rest).values()),
-            }
+            self._fingerprint = {words: digest(self.read(*names).values()) for words, names in self._shared.items()}
+            self._fingerprint["digests from another step"] = self.steps
         return {
             "another program (equations, model, loss or optimiser)": self._program,
             "another step count": self.steps,
             **self._fingerprint,
+        }
+
+    def fresh_fingerprint(self) -> Facts:
+        self._fingerprint = None
+        return self.fingerprint()
+
+    @functools.cached_property
+    def _shared(self) -> dict[str, list[str]]:
+        """The names of the state that ranks must share, by the words for a difference."""
+        step = self.manifest.entries["step"]
+        written = {slot for stage in step.stages for function in stage.functions for slot in function.outputs}
+        weights, training, constants = [], [], []
+        for name in self.manifest.state:
+            if name.startswith(PARAMS):
+                weights.append(name)
+            elif name.startswith(OPTIMIZER) or not (step.inputs or name == HISTORY):
+                training.append(name)
+            # With inputs, each rank's statistics and random streams follow its own rows.
+            elif state_slot(name) not in written and not name.startswith(RANDOM):
+                constants.append(name)
+        return {
+            "other weights": weights,
+            "other points, observations or optimiser state": training,
+            "other constant buffers": constants,
         }
 
     @functools.cached_property

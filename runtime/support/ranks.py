@@ -31,15 +31,20 @@ class Ranks:
         self.rank: int = comm.Get_rank()
         self.workers = (0, 0)  # the threads of the ranks before this one, and of all ranks; set by `join`
 
-    def join(self, describe: Callable[[], tuple[int, int, Facts]]) -> tuple[int, int]:
+    def join(self, describe: Callable[[], tuple[int, int, Facts]], afresh: Callable[[], Facts]) -> tuple[int, int]:
         """Begin training. `describe` gives this rank's rows, its threads, and what must be the same on every rank.
 
         Gives the rows of the ranks before this one, and of all ranks.
         """
         rows, threads, facts = zip(*self.gather(describe), strict=True)
-        require_same(facts)
+        self.compare(facts, afresh)
         self.workers = (sum(threads[: self.rank]), sum(threads))
         return sum(rows[: self.rank]), sum(rows)
+
+    def compare(self, facts: Sequence[Facts], afresh: Callable[[], Facts]) -> None:
+        """Refuse ranks whose facts differ. Some may be out of date, so each rank first finds its own `afresh`."""
+        if any(theirs != facts[0] for theirs in facts):
+            require_same(self.gather(lambda: {**facts[self.rank], **afresh()}))
 
     def gather(self, job: Callable[[], T]) -> list[T]:
         """Every rank's result of `job`. If it raises on any rank, this raises on all."""

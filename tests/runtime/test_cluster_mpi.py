@@ -7,10 +7,13 @@ import signal
 import sys
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from flax import nnx
 
-from pinnion import runtime
+from pinnion import export, runtime
 from support import small_programs
 from support.commands import PINNION, finished, pinnion, run, started, state_of, steps_of
 
@@ -60,6 +63,47 @@ attempt("equation", lambda: runtime.load("other" if rank else "pinn").fit(2, com
 pinn.set_state({name: array + rank for name, array in pinn.state.items() if name.startswith("optimizer/")})
 attempt("optimiser", lambda: pinn.fit(2, comm=comm))
 json.dump(seen, open(f"rank{rank}.json", "w"))
+"""
+
+STATES = """\
+import numpy as np
+import pytest
+from mpi4py import MPI
+from pinnion import runtime
+
+comm = MPI.COMM_WORLD
+rank, net, pinn = comm.rank, runtime.load("normalised"), runtime.load("pinn")
+data = {name: array[rank::2] for name, array in np.load("data.npz").items()}
+
+def refused(difference):
+    return pytest.raises(runtime.PinnionError, match=f"Rank 1 has {difference} than")
+
+def step_after(changes):
+    if rank == 0:
+        net.set_state(changes)
+    net.step(**data, comm=comm)
+
+first = net.state
+step_after({name: array + 1 for name, array in first.items() if name.startswith("random/")})
+second = net.state
+with refused("other weights"):  # though they are those of rank 1's last digest
+    step_after({name: array for name, array in first.items() if name.startswith("params/")})
+step_after(second)
+step_after(net.state)  # as with save and restore; the ranks' statistics differ by now
+with refused("other constant buffers"):
+    step_after({"buffers/mean": np.ones(2)})
+
+def double(*_):
+    pinn.set_state({name: 2 * array for name, array in pinn.state.items() if name.startswith("params/")})
+
+pinn.fit(4.0 if rank else 4, double, every=2e0, comm=comm)
+pinn.fit(4, lambda *_: None if rank else pinn.set_state(pinn.state), every=2, comm=comm)
+with refused("other weights"):
+    pinn.fit(1e2, lambda *_: None if rank else double(), every=2, comm=comm)
+assert pinn.steps == 10
+for wrong in (2.5, np.inf, np.nan):
+    with pytest.raises(runtime.PinnionError, match="whole number"):
+        pinn.fit(wrong)
 """
 
 # The command, with a fault on rank 1 alone, at a moment when rank 0 is waiting for it.
@@ -146,6 +190,28 @@ def test_a_host_steps_with_unequal_rows_and_every_rank_hears_of_a_failure(superv
         assert "ZeroDivisionError" in seen["callback"]
         assert (seen["steps"], seen["stopped"]) == (5, 4)
     assert "Rank 1 failed" in first["shape"]
+
+
+class Normalised(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.mean = nnx.Variable(jnp.zeros(2))
+        self.layers = nnx.Sequential(nnx.BatchNorm(2, rngs=rngs), nnx.Dropout(0.1, rngs=rngs))
+
+    def __call__(self, x):
+        return self.layers(x - self.mean[...])
+
+
+def test_ranks_are_refused_just_when_the_state_that_they_must_share_differs(decay_by_adam, build):
+    def loss(model, x, y):
+        return jnp.mean((model(x) - y) ** 2)
+
+    program = export.training(
+        Normalised(), loss, optax.sgd(0.1), {"x": export.fixed(150, 2)}, {"y": export.fixed(150, 1)}
+    )
+    Path("normalised").symlink_to(build(program, targets=["cpu:host"]))
+    Path("pinn").symlink_to(decay_by_adam)
+    run(*MPIRUN, sys.executable, "-m", "mpi4py", "-c", STATES, env=OPEN_MPI)
 
 
 @pytest.mark.parametrize("through_mpirun", [False, True])
