@@ -111,11 +111,19 @@ def destinations(entry: Entry, out: Any, rows: int) -> dict[str, np.ndarray]:
             raise PinnionError(f"{where} must be a NumPy array of shape {shape} that can be written to.")
         if not np.can_cast(expected.dtype, array.dtype):
             raise PinnionError(f"out is {array.dtype}, which cannot hold '{name}'. Give an array of {expected.dtype}.")
+        if not array.flags.forc and _overlaps_itself(array):
+            raise PinnionError(f"out has strides that put two elements of '{name}' in one place. Give a plain array.")
         for other in found:
             if np.shares_memory(array, found[other]):
                 raise PinnionError(f"out has the same memory for '{other}' and '{name}'. Give each its own array.")
         found[name] = array
     return found
+
+
+def _overlaps_itself(array: np.ndarray) -> bool:
+    """Along each axis in turn, whether the first slice meets the later ones."""
+    corners = (array[(slice(1),) * axis].swapaxes(0, axis) for axis in range(array.ndim))
+    return any(np.shares_memory(corner[:1], corner[1:]) for corner in corners)
 
 
 def structured(entry: Entry, outputs: Mapping[str, Given]) -> Any:

@@ -35,7 +35,7 @@ def write(path: str | os.PathLike[str], manifest: Manifest, state: Mapping[str, 
 
 def read(path: str | os.PathLike[str], manifest: Manifest) -> dict[str, np.ndarray]:
     """The state in a checkpoint. A program that does not train also takes its weights from one that does."""
-    stored, metadata, widened = _load(Path(path))
+    stored, metadata, widened = _load(Path(path), manifest.state)
     remedy = "Use a checkpoint that was saved from this model, or set_state() to copy chosen arrays."
     foreign = f"{path} is a checkpoint of another model than '{manifest.name}'"
     if manifest.identity and metadata.get("identity", "") not in ("", manifest.identity):
@@ -55,10 +55,10 @@ def read(path: str | os.PathLike[str], manifest: Manifest) -> dict[str, np.ndarr
 
 def steps_taken(path: Path) -> int:
     """The step count in a checkpoint of any model."""
-    return int(_load(path)[0].get(STEP, 0))
+    return int(_load(path, {})[0].get(STEP, 0))
 
 
-def _load(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str], set[str]]:
+def _load(path: Path, expected: Mapping[str, Array]) -> tuple[dict[str, np.ndarray], dict[str, str], set[str]]:
     """The arrays, the metadata, and the names of the arrays that were bfloat16 and are now float32."""
     if not os.path.isfile(path):
         raise PinnionError(f"The checkpoint {path} is missing. Check the path, or copy the file again.")
@@ -87,6 +87,13 @@ def _load(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str], set[str]]:
             f"{path} has format {metadata['format']}, newer than this pinnion's {FORMAT}. Upgrade pinnion."
         )
     if not widened and metadata["crc32"] != _checksum(stored):  # else it is of the arrays before they were rounded
+        for name, array in expected.items():
+            if name in stored and stored[name].dtype != array.stored.dtype:
+                raise PinnionError(
+                    f"The checkpoint {path} was converted after it was saved: its '{name}' is {stored[name].dtype}, "
+                    f"where the model has {array.stored.dtype}. Use the original, or read its arrays yourself and "
+                    "give them to set_state()."
+                )
         raise PinnionError(f"The checkpoint {path} is damaged (wrong checksum). Copy it again, or use an earlier one.")
     return stored | widened, metadata, set(widened)
 

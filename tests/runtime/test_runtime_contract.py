@@ -140,6 +140,16 @@ def test_out_may_overlap_the_input(net):
     assert_array_equal(net(memory[:9000], out=memory[3000:, :2]), expected)
 
 
+@pytest.mark.parametrize(("strides", "apart"), [((4, 16), False), ((0, 4), False), ((8, 2), False), ((8, 12), True)])
+def test_out_may_not_overlap_itself(net, strides, apart):
+    x, out = rows(9), np.lib.stride_tricks.as_strided(np.zeros(40, "float32"), (9, 2), strides)
+    if apart:
+        assert_array_equal(net(x, out=out), net(x))
+    else:
+        with pytest.raises(PinnionError, match=r"two elements of .* in one place"):
+            net(x, out=out)
+
+
 def test_outputs_may_not_overlap_each_other(mixed):
     z, level = rows(4, 4).view(np.complex64), np.arange(4, dtype="int32")
     with pytest.raises(PinnionError, match="same memory for 'level' and 'warm'"):

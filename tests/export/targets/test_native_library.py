@@ -309,6 +309,17 @@ def test_bfloat16_is_read_by_python_and_by_c(net, tmp_path, metadata):
         assert_same_state(host, {name: array.astype("float32") for name, array in rounded.items()})
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_a_converted_checkpoint_is_not_called_damaged(net, tmp_path, dtype):
+    python = runtime.load(net.artifact)
+    converted = python.state | {KERNEL: python.state[KERNEL].astype(dtype)}
+    (tmp_path / "converted").write_bytes(checkpoint(converted, crc32=_checksum(python.state)))
+    message = f"converted after it was saved: its '{KERNEL}' is .*{dtype[-2:]}, where .*32. Use the original"
+    for host in (python, net):
+        with pytest.raises((Failure, runtime.PinnionError), match=message):
+            host.restore(tmp_path / "converted")
+
+
 def rewritten(data, **changes):
     """With the header as Python's json writes it, which escapes all but ASCII."""
     end = 8 + int.from_bytes(data[:8], "little")
@@ -445,6 +456,36 @@ def test_from_fortran_with_traps_and_threads(artifacts, tmp_path, require):
     trained = runtime.load(artifacts[1])
     trained.restore(tmp_path / "trained.safetensors")
     assert_close(trained(x), trained_by_jax([(x, x[:, :4])] * 2)(x))
+
+
+PLUGIN_HOST = """
+#include <assert.h>
+#include <dlfcn.h>
+#include "closure.h"
+#include "learner.h"
+
+int main(void)
+{
+    void *plugin = dlopen("./plugin.so", RTLD_NOW);
+    int (*predict)(closure_t *, int64_t, const float *, float *) = dlsym(plugin, "closure_predict");
+    int (*close)(closure_t *) = dlsym(plugin, "closure_close");
+    closure_t *net, *first, *next;
+    float x[5] = {1}, ours[4], theirs[4];
+    assert(predict != closure_predict && !closure_open(&net) && !closure_share(net, &first));
+    assert(!closure_predict(net, 1, x, ours) && !predict(first, 1, x, theirs) && ours[3] == theirs[3]);
+    assert(learner_verify((learner_t *)net) == LEARNER_ERROR_HANDLE && !close(first));
+    for (int i = 0; i < USES; i++)
+        assert(!closure_share(net, &next) && predict(first, 1, x, theirs) == CLOSURE_ERROR_HANDLE && !close(next));
+}
+"""
+
+
+@pytest.mark.parametrize("uses", [10, pytest.param(1_100_000, marks=pytest.mark.slow)])  # more than a seat can count
+def test_a_handle_works_in_a_plugins_copy_of_its_library_until_it_is_closed(artifacts, tmp_path, uses):
+    (tmp_path / "main.c").write_text(PLUGIN_HOST.replace("USES", str(uses)))
+    run("cc", "-shared", "-Wl,-u,closure_predict", *linked(artifacts[0]), "-lm", "-o", "plugin.so", folder=tmp_path)
+    run("cc", "main.c", *linked(artifacts[0]), *linked(artifacts[1]), "-ldl", "-lm", folder=tmp_path)
+    run("./a.out", folder=tmp_path)
 
 
 def test_a_library_needs_only_libc_and_has_only_its_own_names(artifacts, require):

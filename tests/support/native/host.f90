@@ -11,7 +11,7 @@ program host
   type(learner_t) :: trainee
   real(real32) :: x(5, n), y(4, n), other(4, n), tangent(4, n), cotangent(5, n), jacobian(5, 4, n), flipped(n, 4, 5)
   real(real32) :: wide(9, 2*n), gradient(learner_gradient_size), bias(8), one(4)
-  real(real64) :: columns(ld, 5), results(ld, 4), losses(learner_loss_count), steps
+  real(real64) :: columns(ld, 5), results(ld, 4), losses(learner_loss_count), lost(learner_loss_count) = 0, steps
   integer(int8) :: buffer(learner_checkpoint_bytes)
   character(len=300) :: message, path
   integer :: i, status, rows, unit, wrong
@@ -95,6 +95,8 @@ program host
   call net%predict(x(:, 1), one)
   call expect(all(one == bias(::2)), "state by name")
   call trainee%close()
+  call trainee%step(x, y, lost, stat=status)
+  call expect(status == learner_error_handle .and. all(ieee_is_nan(lost)), "the losses of a call that fails")
   copy = net
   call net%close()
   call net%close()

@@ -124,6 +124,20 @@ static int foreign(handle *net, const char *source, const char *why, const char 
 
 static bool is_bfloat16(const tensor *t) { return !strcmp(t->type, "BF16"); }
 
+/* A tool that converts arrays may keep the checksum from before. */
+static int wrong_checksum(handle *net, const char *source, const contents *found)
+{
+    for (const array *kind = states; kind->name; kind++) {
+        const tensor *t = bsearch(&(tensor){.name = kind->name}, found->tensors, found->count, sizeof *t, by_name);
+        if (t && strcmp(t->type, dtype_names[kind->type]))
+            return fail(net, FOREIGN,
+                        "The checkpoint %.500s was converted after it was saved: its '%.200s' is %.20s, where the "
+                        "model has %s. Use the original, or read its arrays yourself and set each by name.",
+                        source, t->name, t->type, dtype_names[kind->type]);
+    }
+    return damaged(net, source, "wrong checksum");
+}
+
 /* A file with bfloat16 was written by another tool, so any checksum in it is of the arrays before they were rounded. */
 static int check_integrity(handle *net, const char *source, const contents *found, const char *data, size_t size)
 {
@@ -149,7 +163,7 @@ static int check_integrity(handle *net, const char *source, const contents *foun
     }
     finish_crc(&sum, digits);
     if (total != size) return damaged(net, source, "it is longer than its header says");
-    return !converted && strcmp(digits, found->crc32) ? damaged(net, source, "wrong checksum") : 0;
+    return !converted && strcmp(digits, found->crc32) ? wrong_checksum(net, source, found) : 0;
 }
 
 /* A program that does not train also takes its weights from one that does. */
