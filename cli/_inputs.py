@@ -31,6 +31,8 @@ def read_inputs(
         labels = dict.fromkeys(inputs, coordinates)
     table = open_table(path, columns or [label for names in labels.values() for label in names])
     outputs = [*(manifest.entries["predict"].outputs or ()), *manifest.metadata.get("fields", ())]
+    if columns is None:
+        table.refuse_titles([*inputs, *coordinates], outputs)
     arrays = _select(table, labels, columns, table.series([*inputs, *coordinates], outputs))
     return {name: _conform(arrays[name], array, f"{path}: '{name}'") for name, array in inputs.items()}
 
@@ -57,7 +59,7 @@ def _select(
     elif table.names is None:
         indices = list(range(table.width))
     else:
-        found = {name: _named(table, name, names) for name, names in labels.items()}
+        found = {name: _named(table, name, names, needed) for name, names in labels.items()}
         if all(found.values()):
             return {name: _stack(table, found[name]) for name in labels}
         indices = series
@@ -92,11 +94,14 @@ def _chosen(table: Table, columns: Sequence[str]) -> list[int]:
     return indices
 
 
-def _named(table: Table, name: str, labels: Sequence[str]) -> list[int]:
+def _named(table: Table, name: str, labels: Sequence[str], needed: Sequence[str]) -> list[int]:
     """An input's columns by its labels, x0 to x2 or x1 to x3, or its one array in a .npz file. Empty if absent."""
     choices = [labels]
     if list(labels) == column_names(name, [len(labels)]) and len(labels) > 1:
-        choices.append(column_names(name, [len(labels)], first=1))
+        *from_one, beyond = column_names(name, [len(labels) + 1], first=1)
+        if beyond not in needed and all(matches(table.names or (), [*from_one, beyond]).values()):
+            return []  # the file's is wider than the model's
+        choices.append(from_one)
     present = [choice for choice in choices if all(matches(table.names or (), choice).values())]
     if not present and table.header_line is None and matches(table.names or (), [name])[name]:
         present = [[name]]
@@ -117,8 +122,8 @@ def _stack(table: Table, indices: Sequence[int]) -> np.ndarray:
     columns = [table.read(index) for index in indices]
     if len(columns) == 1:
         return columns[0]
-    if table.axes and len({table.axes[index] for index in indices}) > 1:
-        axes = " and ".join(dict.fromkeys(f"({', '.join(table.axes[index])})" for index in indices))
+    if len(named := dict.fromkeys(filter(None, (table.axes[index] for index in indices if table.axes)))) > 1:
+        axes = " and ".join(f"({', '.join(names)})" for names in named)
         raise PinnionError(f"{table.path} holds variables along {axes}, which make no rows. Save a list of points.")
     if len({column.shape for column in columns}) > 1 or columns[0].shape[1:] not in ((), (1,)):
         shapes = ", ".join(str(column.shape) for column in columns[:6])

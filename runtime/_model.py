@@ -335,6 +335,6 @@ class Model:
 
 
 def _count(name: str, value: Any, least: int) -> int:
-    if not (isinstance(value, numbers.Real) and float(value).is_integer()) or value < least:
-        raise PinnionError(f"{name} must be a whole number, at least {least}, not {value!r}.")
-    return int(value)
+    if isinstance(value, numbers.Real) and float(value).is_integer() and float(value) >= least:
+        return int(float(value))
+    raise PinnionError(f"{name} must be a whole number, at least {least}, not {value!r}.")

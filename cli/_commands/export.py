@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from pinnion.cli._inputs import read_inputs
+from pinnion.cli._training.batches import Batches
 from pinnion.runtime import PinnionError
 from pinnion.runtime.support.progress import Progress
 
@@ -38,7 +39,11 @@ def run(options: argparse.Namespace) -> None:
     if options.examples:
         entry = "step" if "step" in program.entries and program.entries["step"].inputs else "predict"
         examples = read_inputs(options.examples, program, entry, options.columns)
-        program = dataclasses.replace(program, examples=conformed(examples, program.entries[entry].inputs))
+        inputs = program.entries[entry].inputs
+        if entry == "step" and not any(array.rows for array in inputs.values()):
+            batch = Batches(examples, inputs, None, 0)(0, 0, 1)  # the first that `pinnion train --data` takes
+            examples = {name: values.reshape(inputs[name].shape) for name, values in batch.items()}
+        program = dataclasses.replace(program, examples=conformed(examples, inputs))
     for line in description(program.metadata):
         print(line, flush=True)
     output = options.output or Path("artifacts", Path(script).stem if is_file else script.rpartition(".")[2])

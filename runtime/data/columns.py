@@ -23,7 +23,9 @@ class Table:
     read: Callable[[int], np.ndarray]
     array: Callable[[], np.ndarray] | None = None  # for a file of one array: that array, in its own shape
     header_line: int | None = None
-    axes: Sequence[tuple[str, ...]] | None = None  # for a file that names each column's dimensions
+    axes: Sequence[tuple[str, ...] | None] | None = None  # each column's dimensions, where the file names them
+    paths: Sequence[str] = ()  # for a file with groups: each column's "group/name"
+    titles: Sequence[tuple[int, list[str]]] = ()  # for text with no header: lines above it with a word for each column
 
     @property
     def place(self) -> str:
@@ -40,6 +42,8 @@ class Table:
             return list(range(self.width))
         found = matches(self.names, wanted)
         for name in wanted:
+            if "/" in name and name.lstrip("/") in self.paths:
+                found[name] = [self.paths.index(name.lstrip("/"))]
             if not found[name]:
                 raise PinnionError(
                     f"{self.place}: no column is named '{name}', only {listed(self.names)}. "
@@ -53,6 +57,17 @@ class Table:
     @property
     def numeric_names(self) -> dict[int, str]:
         return {index: self.names[index] for index in self.numeric if self.names and self.names[index]}
+
+    def refuse_titles(self, inputs: Iterable[str], outputs: Iterable[str]) -> None:
+        """If a line that was too unlike a header to be taken for one gives every column the name of an output."""
+        own, others = ({plain(name).casefold() for name in group} for group in (inputs, outputs))
+        for line, words in self.titles:
+            names = [plain(word).casefold() for word in words]
+            if all({name, name.rstrip("0123456789")} & (others - own) for name in names):
+                raise PinnionError(
+                    f"{self.path}, line {line} has {listed(words)}, which are the model's outputs, not its inputs. "
+                    "Check that it is the right file. If so, delete the line."
+                )
 
     def series(self, inputs: Iterable[str], outputs: Iterable[str]) -> list[int]:
         """The named numeric columns, if only one order makes sense: there is one, or they are a1, a2, ... Else none.

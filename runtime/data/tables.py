@@ -15,7 +15,7 @@ import numpy as np
 
 from pinnion.runtime.support.errors import PinnionError
 
-from . import netcdf
+from . import hdf5, netcdf
 from .columns import Table, checked
 
 _OTHER_FORMATS = {
@@ -62,6 +62,8 @@ def open_table(path: str | os.PathLike[str], expected: Sequence[str] = ()) -> Ta
     for magic, kind in _OTHER_FORMATS.items():
         if data.startswith(magic):
             raise PinnionError(f"{path} is {kind}, which pinnion does not read. {_CONVERT}")
+    if hdf5.is_hdf5(data):  # MATLAB's are too, but hold their arrays transposed
+        return hdf5.parse(str(path), data)
     try:
         from . import text_tables  # slow to import, and most hosts read no text
     except ModuleNotFoundError as error:

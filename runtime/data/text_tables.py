@@ -20,6 +20,7 @@ from .numerals import is_value
 
 _SPACES = " "  # as a separator: any run of spaces and tabs
 _SAMPLE = 200  # how many lines show what a row looks like
+_CORRECT = "Correct it, or put '# ' before it"
 
 _COMMENT = re.compile(rf'\s*"?(?!{numerals.SPREADSHEET_ERROR})(?:#+|%+|!+|//)')
 _REMARK = re.compile(rf'\s(?!{numerals.SPREADSHEET_ERROR})[#!](?=\s|[A-Za-z])[^",;\t]*$')
@@ -27,6 +28,11 @@ _NOTHING = re.compile(r'[\s,;"\x1a]*|[\s,;+|]*[-=_]{3}[-=_\s,;+|]*|```\w*')  # b
 _WORD = re.compile(r'"[^"]*"|\([^()]*\)(?![^ \t])|[^ \t]+')
 _LABEL = re.compile(r"^\s*(?:\w+ ?){1,2}[:=]\s*")  # as in "columns: x t", and Tecplot's "VARIABLES = x t"
 _SUMMARY = re.compile(r"(?:grand |sub)?totals?:?|sum:?|mean:?|average:?", re.I)
+_NO_UNIT = re.compile(
+    r"\W*(?:true|false|yes|no|on|off|missing|unknown|undefined|nil|void|lost|err(?:or)?|fail(?:ed)?|n\.[ad]|nat|na)\W*"
+    r"|[^^*]*(?:\d\.|\.\d).*",  # a truth value, the mark of a gap, or a damaged number
+    re.I,
+)
 
 
 class _Line(NamedTuple):
@@ -61,18 +67,38 @@ def parse(path: str, data: bytes, expected: Sequence[str]) -> Table:
     numeric = [index for index, cells in enumerate(columns) if any(map(is_value, cells))]
     numerals.check_decimal_mark([columns[index] for index in numeric], numbers, path, separator == ";")
     skipped = sorted({*range(1, len(written) + 1)} - {*numbers, header.number if header else 0})
-    doubts = list(_doubts([(n, written[n - 1]) for n in skipped], header, numbers[0], rows[0], separator))
-    if names is None and len(rows) > 1 and len(rows[0]) > 1 and rows[0] == [*map(str, range(len(rows[0])))]:
-        doubts.insert(0, f"line {numbers[0]} is read as data, but could be the columns' numbers. If so, delete it")
+    titles = [line for line in preamble if line.number < start.number and header is None]
+    # Empty rows set a title or a header apart from what is above it. Further down, they could be data.
+    top = header.number if header else numbers[0] - 1 if any(not line.comment for line in titles) else 0
+    unused = bool(names and expected) and [0] not in matches(names or (), expected).values()
+    left_out = [(number, written[number - 1]) for number in skipped]
+    doubts = list(_doubts(left_out, header, top, numbers[0], rows[0], separator, unused))
+    if names is None and len(rows) > 1 and rows[0] == [*map(str, range(len(rows[0])))]:
+        doubts.insert(
+            0,
+            f"line {numbers[0]} is read as data, but could be the columns' numbers. "
+            "If so, delete it; if not, put a line of names above it",
+        )
     if doubts:
         more = f" ({len(doubts) - 1} more like it)" if len(doubts) > 1 else ""
         warnings.warn(f"{path}, {doubts[0]}{more}.", stacklevel=4)
+    words = [rows[0][index] for index in numeric if rows[0][index] != "1"]
+    units = header is not None and "1" in rows[0] and not any(map(is_value, words)) and _are_units(words)
 
     def read(index: int) -> np.ndarray:
         column = f"'{names[index]}'" if names and names[index] else str(index + 1)
+        if units:
+            doubt = f"{path}, line {numbers[0]} could be units or data, as it has both '1' and '{words[0]}'."
+            remedy = "If it is units, write '-' for 1; if not, give each cell a number."
+            if columns[index][0] != "1":
+                raise PinnionError(f"{doubt} {remedy}")
+            warnings.warn(f"{doubt} It is read as data. {remedy}", stacklevel=3)
         return numerals.read_column(columns[index], numbers, path, column)
 
-    return Table(path, names, len(columns), numeric, read, header_line=header.number if header else None)
+    worded = [(line.number, re.findall(r"[^\s,;]+", _LABEL.sub("", line.text))) for line in titles]
+    fitting = [(number, cells) for number, cells in worded if len(cells) == len(columns)]
+    header_line = header.number if header else None
+    return Table(path, names, len(columns), numeric, read, header_line=header_line, titles=fitting)
 
 
 def _decode(path: str, data: bytes) -> str:
@@ -157,7 +183,14 @@ def _fits(cells: Sequence[str], row: Sequence[str]) -> bool:
 
 def _is_data(cells: Sequence[str]) -> bool:
     """Whether a line is a row, perhaps a damaged one, and not names or units."""
-    return any(map(is_value, cells)) or all(re.match(r"\W*\d", cell) for cell in cells if cell)
+    return any(map(is_value, cells)) or all(re.match(r"(?!\W*1 ?/ ?\(?[^\W\d]|\[1\])\W*\d", c) for c in cells if c)
+
+
+def _are_units(cells: Sequence[str]) -> bool:
+    """Whether cells with no numbers look like units, and not like truth values, gaps or damaged numbers."""
+    flags = len(cells) > 1 and {*cells} in ({"T", "F"}, {"Y", "N"}, {"T"}, {"F"}, {"Y"})
+    worded = any(re.search(r"[^\W\d_]|[%‰°(\[]", cell) for cell in cells)
+    return worded and not flags and not any(map(_NO_UNIT.fullmatch, cells))
 
 
 def _names(text: str, separator: str) -> list[str]:
@@ -235,19 +268,43 @@ def _refuse_lost_header(
 
 
 def _doubts(
-    skipped: Sequence[tuple[int, str]], header: _Line | None, first: int, row: Sequence[str], separator: str
+    skipped: Sequence[tuple[int, str]],
+    header: _Line | None,
+    top: int,
+    first: int,
+    row: Sequence[str],
+    separator: str,
+    unused: bool,
 ) -> Iterator[str]:
-    """Why skipped lines could be data. `row` is the first that is, on the line `first`."""
+    """Why skipped lines could be data, which may start below the line `top`.
+
+    `row` is the first that is data, on the line `first`. `unused` says that its first column is not asked for.
+    """
+    spaced = separator == _SPACES
+    rules = {text for number, text in skipped if spaced and number < first and _NOTHING.fullmatch(text)}
     for number, text in skipped:
-        cells, below = _split(text, separator), number > (header.number if header else first - 1)
+        cells = _split(text, separator)
         if comment := _COMMENT.match(text):
             touches = text[comment.end() :][:1].strip()
-            if touches and not is_value(row[0]) and list(map(is_value, cells)) == list(map(is_value, row)):
-                yield f"line {number} is skipped as a comment, but could be a row. If so, rename '{cells[0]}'"
-        elif below and len(cells) == len(row) and text.strip() and all(cell in ("", "-") for cell in cells):
-            yield f"line {number} is skipped as it holds no values, so later rows move up. Fill it in, or delete it"
-        elif not header and re.fullmatch(r"[\s\d.,;+edED-]*\d[\s,;]*", text):
-            yield f"line {number} is skipped as a title, but could be a damaged row. Correct it, or put '# ' before it"
+            labelled = not is_value(row[0]) or (row[0].isdigit() and (touches or unused))
+            values, usual = list(map(is_value, cells[1:])), list(map(is_value, row[1:]))
+            alike = any(values) and (values == usual if spaced else _fits(cells, row))
+            if labelled and alike and (header is None or number > top):
+                yield (
+                    f"line {number} is skipped as a comment, but could be a row. "
+                    f"If so, rename '{cells[0]}'; if not, delete it"
+                )
+        elif not any(cell.strip("-=_") for cell in cells):
+            blank = not cells or not text.strip(" ")
+            if number > top and not blank and _fits(cells, row) and (text not in rules or '"' in text):
+                yield f"line {number} is skipped as it holds no values, so later rows move up. Fill it in, or delete it"
+        elif header is None:
+            if re.fullmatch(r"[\s\d.,;+edED-]*\d[\s,;]*", text):
+                yield f"line {number} is skipped as a title, but could be a damaged row. {_CORRECT}"
+        elif number > top and not _NOTHING.fullmatch(text):
+            above_numbers = [cell for cell, below in zip(cells, row, strict=False) if is_value(below)]
+            if not _are_units(above_numbers or cells):
+                yield f"line {number} is skipped as units, but could be a damaged row. {_CORRECT}"
 
 
 def _numbered_header(path: str, rows: Sequence[list[str]], line: int) -> list[str] | None:

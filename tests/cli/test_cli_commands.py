@@ -24,6 +24,17 @@ def model(x):
 
 program = export.inference(model, {"x": export.rows(2)})
 """
+FIXED_STEP = """\
+import optax
+from flax import nnx
+from pinnion import export
+
+def loss(model, x, y):
+    return ((model(x) - y) ** 2).mean()
+
+model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+program = export.training(model, loss, optax.sgd(0.1), {"x": export.fixed(2, 2)}, {"y": export.fixed(2, 1)})
+"""
 # Runs the command as if the packages in its first argument were not installed.
 WITHOUT = """\
 import sys
@@ -172,6 +183,15 @@ def test_examples_from_a_file_become_the_check_vectors():
     assert "--examples" in refusal("export", "net.py", "-o", "net", "--columns", "p,t")
 
 
+def test_examples_for_a_step_of_fixed_size_are_any_file_that_trains_it():
+    Path("net.py").write_text(FIXED_STEP)
+    np.savez("data.npz", **small_programs.samples(3))
+    pinnion("export", "net.py", "-o", "net", "--target", "cpu:host", "--examples", "data.npz")
+    kept = safetensors.numpy.load_file("net/checks.safetensors").values()
+    rows = {*map(tuple, small_programs.samples(3)["x"])}
+    assert any(array.shape == (2, 2) and {*map(tuple, array)} <= rows for array in kept)
+
+
 def test_inspect_verify_devices_and_plot(supervised, device):
     shutil.copytree(supervised, "net")
     np.savez("data.npz", **small_programs.samples(8))
@@ -209,6 +229,8 @@ def test_predict_finds_the_columns(difference, text, options):
         ("lat,lon\n1,5\n", "", "--columns lat,lon"),
         ("x0,x1,x2\n1,5,7\n", "", "--columns"),
         ("y0,y1\n1,5\n", "", "has 'y0', 'y1', but the model takes 'x0', 'x1'"),
+        ("# y0 y1\n1,5\n", "", "line 1 has 'y0', 'y1', which are the model's outputs"),
+        ("x1,x2,x3\n1,5,7\n", "", "--columns"),
         ("x0,x2\n1,5\n", "", "has 'x0', 'x2', but the model takes 'x0', 'x1'"),
         ("1 2 3\n", "", "has 3 column(s), but the model takes 2"),
         ("1 2 3\n", "--columns 3-4", "are 1 to 3"),

@@ -50,13 +50,14 @@ SAME = {
     "blank rows": "\nx,t\n\n0.5,2\n  \n-1.25,30.5\n\n0.001,400\n\n\n",
     "R's row names": '"t" "x"\n"1" 2 0.5\n"2" 30.5 -1.25\n"3" 400 0.001\n',
     "a unit of -": "t,x\n-,m\n" + SWAPPED,
-    "a row commented out": "site,x,t\n# z,7,7\n" + "".join(f"a,{row}\n" for row in ROWS.split()),
+    "a row commented out": "x,t\n# 7,7\n" + ROWS,
     "case and order": "T,X\n" + SWAPPED,
     "savetxt's header": "# t x\n" + SWAPPED,
     "labelled header": "# columns: t x\n" + SWAPPED.replace(",", " "),
     "Tecplot": 'TITLE = "run"\nVARIABLES = "t", "x"\n' + SWAPPED.replace(",", " "),
     "units": "t [s]   x (m)\n" + SWAPPED.replace(",", " "),
     "row of units": "t,x\ns,m\n" + SWAPPED,
+    "units that start with 1": "t,x\n1/s,1/m\n" + SWAPPED,
     "other columns": ',name,t,x,note\n0,"a, b",2,0.5,\n1,c,30.5,-1.25,see 3 of 4\n2,d,400,0.001,\n',
     "a gap in another column": "x,p,t\n0.5,nan,2\n-1.25,,30.5\n0.001,1,400\n",
     "trailing separators": "x,t,\n" + ROWS.replace("\n", ",\n"),
@@ -73,6 +74,7 @@ REFUSED = {
     "1\t2\n\t4\n5\t6\n": "line 2, column 1: the cell is empty",
     "site,x,t\na,,\nb,1,2\n": "line 2, column 'x': the cell is empty",
     "x,t\nm,s\nlost,lost\n1,2\n": "line 3, column 'x': 'lost' is not a number",
+    "x,t\nm,1\n1,2\n": "line 2 could be units or data",
     "x,t\n1,2\n#N/A,4\n": "line 3, column 'x': '#N/A' is not a finite",
     "x,t\nnan,nan\n3,4\n": "line 2, column 'x': 'nan' is not a finite",
     "x,t\n1,1e999\n": "line 2, column 't': '1e999' is not a finite",
@@ -110,7 +112,16 @@ WARNED = {
     "x,t\n-,-\n" + ROWS: "line 2 is skipped as it holds no values",
     "id,x,t\na,0.5,2\n#2,7,7\nb,-1.25,30.5\nc,0.001,400\n": "line 3 is skipped as a comment.*rename '#2'",
     "id x t\n%RH 7 7\na 0.5 2\nb -1.25 30.5\nc 0.001 400\n": "line 2 is skipped as a comment",
+    "site,x,t\n# z,7,7\n" + "".join(f"a,{row}\n" for row in ROWS.split()): "line 2 is skipped as a comment",
     "7.0-7.0\n" + SPACED: "line 1 is skipped as a title",
+    "# x t\n-7.0-7.0\n" + SPACED: "line 2 is skipped as units",
+    "x\tt\n0.5\t2\n\t\n-1.25\t30.5\n0.001\t400\n": "line 3 is skipped as it holds no values",
+    ",\n" + ROWS: "line 1 is skipped as it holds no values",
+    "x,t\n0.5,2\n---,---\n-1.25,30.5\n0.001,400\n": "line 3 is skipped as it holds no values",
+    "x,t\nTrue,False\n" + ROWS: "line 2 is skipped as units",
+    "x,t\n.,.\n" + ROWS: "line 2 is skipped as units",
+    "id,x,t\n1,0.5,2\n#2,7,7\n3,-1.25,30.5\n4,0.001,400\n": "line 3 is skipped as a comment",
+    "id,x,t\na,0.5,2\n% RH,7,\nb,-1.25,30.5\nc,0.001,400\n": "line 3 is skipped as a comment",
 }
 
 
@@ -145,6 +156,8 @@ def test_a_skipped_line_that_could_be_data_gets_a_warning(tmp_path, text):
 def test_a_first_row_that_could_number_the_columns_gets_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="line 1 is read as data"):
         assert read(tmp_path, "0,1\n0.5,2\n") == {"x": [0, 0.5], "t": [1, 2]}
+    with pytest.warns(UserWarning, match="line 1 is read as data"):
+        assert read(tmp_path, "0\n1.5\n", ["x"]) == {"x": [0, 1.5]}
 
 
 def test_without_columns_every_numeric_one_is_read(tmp_path):
@@ -244,3 +257,33 @@ def test_hdf5_with_groups_and_other_types(tmp_path):
     assert read(tmp_path, content, None) == {"x": X, "t": T, "a/u": [1j, 2], "b/u": [255, 0], "ok": [1, 0]}
     with pytest.raises(PinnionError, match="is damaged"):
         read(tmp_path, content[:-50])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "longdouble", "uint16", ">i2"])
+@pytest.mark.parametrize("options", [{}, {"userblock_size": 512}])
+def test_hdf5_of_any_numeric_type_beside_what_holds_no_values(tmp_path, dtype, options):
+    values = np.array([1, 65535 if dtype == "uint16" else 1024], dtype)  # 65535 is NetCDF's default fill value
+    with h5py.File(path := tmp_path / "run.h5", "w", **options) as file:
+        file.create_dataset("x", data=values, compression="lzf")
+        file.update({"none": h5py.Empty("f4"), "lost": h5py.SoftLink("/nowhere")})
+    assert read_table(path, ["x"])["x"].tolist() == values.tolist()
+    with pytest.raises(PinnionError, match="'lost' is a link to nothing"):
+        read_table(path, ["lost"])
+
+
+def test_an_hdf5_table_has_a_column_for_each_field(tmp_path):
+    with h5py.File(path := tmp_path / "run.h5", "w") as file:
+        file["probe"] = np.rec.fromarrays([T, X], names="t,x")
+    assert read(tmp_path, path.read_bytes()) == {"x": X, "t": T}
+    assert read(tmp_path, path.read_bytes(), ["probe/x"]) == {"probe/x": X}
+
+
+def test_hdf5_is_unpacked_and_masked_as_netcdf_is(tmp_path):
+    with h5py.File(path := tmp_path / "run.h5", "w") as file:
+        file.update({"t": np.int16([2, 59, 798]), "u": [1, -99, 3], "v": [1, 2, 9]})
+        file["t"].attrs.update(scale_factor=0.5, add_offset=1.0)
+        file["u"].attrs["_FillValue"], file["v"].attrs["valid_range"] = -99, [0, 5]
+    assert read_table(path, ["t"])["t"].tolist() == T
+    for name, index in [("u", 1), ("v", 2)]:
+        with pytest.raises(PinnionError, match=rf"'{name}' is missing at index \[{index}\]"):
+            read_table(path, [name])

@@ -72,6 +72,13 @@ def test_a_table_is_scipys_spline(places, order):
     np.testing.assert_allclose(found, CubicSpline(grid, np.exp(grid))(XS, order), rtol=1e-10)
 
 
+def test_a_table_has_a_value_at_a_number():
+    table = train.Table(GRID, np.exp(GRID))
+    assert float(table(0.3)) == pytest.approx(CubicSpline(GRID, np.exp(GRID))(0.3), rel=1e-12)
+    found = value_of(table(x) * table(0.3), XS[:, None])
+    np.testing.assert_allclose(found, float(table(0.3)) * CubicSpline(GRID, np.exp(GRID))(XS), rtol=1e-10)
+
+
 def test_a_table_has_an_axis_for_each_argument():
     ys, points = np.linspace(0, 1, 5), np.random.default_rng(0).random((9, 2))
     values = np.sin(GRID[:, None] + 2 * ys)

@@ -55,7 +55,15 @@ class Table:
             near = jnp.asarray(weights, place[0].dtype)[jnp.ix_(*rows)]
             return functools.reduce(lambda near, basis: jnp.sum(near * basis, -1), bases[::-1], near)
 
-        self._function = implemented_function(name, interpolate)
+        def implementation(*place: Any) -> Any:
+            if all(isinstance(x, jax.Array) for x in place):
+                return interpolate(*place)
+            # SymPy evaluates with its own numbers, and takes the TypeError of a symbol to mean "not yet".
+            arrays = [np.asarray(x, float) for x in place]
+            with jax.enable_x64(), jax.ensure_compile_time_eval():
+                return np.asarray(jnp.vectorize(interpolate)(*arrays))[()]
+
+        self._function = implemented_function(name, implementation)
         self._function.grid = self._grid
 
     def __call__(self, *arguments: Any) -> sp.Expr:
