@@ -59,7 +59,7 @@ class DeviceArray:
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
     ) -> Any:
         """The values are ready when this returns, so no stream needs to wait."""
-        if self._device.backend == "vulkan" or copy or dl_device not in (None, self.__dlpack_device__()):
+        if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError(f"DLPack cannot give this array of {self.device} in that way. Use np.asarray(array).")
         with self._device.lock:
             return self._device.lend(self._memory, self.shape, self.dtype)

@@ -98,6 +98,8 @@ class HalDevice(Device):
         """The bindings cannot cut a buffer."""
 
     def lend(self, memory: Memory, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+        if not self.is_cpu:  # the bindings do not give its address
+            raise BufferError(f"DLPack cannot give an array of {self.name}. Use np.asarray(array).")
         address = self.peek(memory, (1,), "uint8").ctypes.data
         return dlpack.capsule(self, address, shape, dtype, owner=memory)
 

@@ -5,6 +5,7 @@ import importlib.util
 import sys
 
 import jax.numpy as jnp
+import numba
 import numpy as np
 import optax
 import pytest
@@ -12,8 +13,6 @@ import pytest
 from pinnion import export, runtime
 from pinnion.runtime import PinnionError
 from support.inline_hosts import run
-
-numba = pytest.importorskip("numba")
 
 VARIABLES = {"w": np.arange(6, dtype="float32").reshape(3, 2) / 10, "b": np.float32([0.5, -0.5])}
 X = np.random.default_rng(0).normal(size=(100, 3)).astype("float32")
