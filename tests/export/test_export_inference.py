@@ -1,6 +1,5 @@
 """export.inference and export.build: models of each kind, derivatives, and what is refused."""
 
-import subprocess
 import warnings
 
 import jax
@@ -179,5 +178,5 @@ def test_compilation_is_cached_by_content(build, monkeypatch):
         return export.inference(lambda w, x: w * x, {"x": export.fixed(3)}, variables=np.float32(gain))
 
     build(program(2), "first", ["cpu:host"])
-    monkeypatch.setattr(subprocess, "Popen", lambda *args, **kwargs: pytest.fail("compiled again"))
+    monkeypatch.setattr(_compiler, "find_tool", lambda name: pytest.fail("compiled again"))
     assert list(runtime.load(build(program(3), "second", ["cpu:host"]))([1, 2, 3])) == [3, 6, 9]
