@@ -177,7 +177,7 @@ def test_tile_sizes_that_change_the_bits_are_dropped(build, model):
     processor.machine() != "x86_64" or "xop" in processor.features(), reason="needs an x86 CPU without XOP"
 )
 def test_a_cpu_that_lacks_features_gets_a_status(build):
-    with pytest.warns(UserWarning, match="cannot run bdver2 code, so the native library is not checked"):
+    with pytest.warns(UserWarning, match="cannot run bdver2 code, so the native library checks itself"):
         artifact = build(export.inference(lambda x: 2 * x, {"x": export.rows()}), targets=["native:bdver2"])
     library, handle = ctypes.CDLL(str(artifact / "native/libnet.so")), ctypes.c_void_p(1)
     library.net_message.restype = ctypes.c_char_p
