@@ -111,7 +111,7 @@ class Decisions:
                     results = eqn.primitive.bind(*operands, **eqn.params)
                 results = results if eqn.primitive.multiple_results else [results]
             if place in self._inexact:
-                results = [x * (1 + self._ulps * float(jnp.finfo(x.dtype).eps)).astype(x.dtype) for x in results]
+                results = [_off_by(self._ulps, x) for x in results]
             if place in reached:
                 sides = _sides(name, operands, results[0], self.found[place].sides)
                 reached[place] |= jnp.stack([jnp.any(side) for side in sides])
@@ -169,6 +169,11 @@ def _line(eqn: JaxprEqn, formulas: Sequence[str]) -> str:
         if frame.file_name.startswith(tuple(f"{_JAX}_src/{part}" for part in formulas)):
             break
     return ""
+
+
+def _off_by(ulps: jax.Array, x: jax.Array) -> jax.Array:
+    """A complex infinity stays as it is: times 1, it would be NaN."""
+    return jnp.where(jnp.isfinite(x), x * (1 + ulps * float(jnp.finfo(x.dtype).eps)).astype(x.dtype), x)
 
 
 def _sides(name: str, operands: Sequence[Any], result: Any, count: int) -> list[Any]:

@@ -101,6 +101,12 @@ class Search:
             self._unreached -= sides
 
     def _is_fragile(self, inputs: Inputs, results: Results, allowed: Mapping[str, float]) -> bool:
-        """Whether right code could fail on them, as it could on `log(1 - tanh(x))` where `tanh` is all but 1."""
+        """Whether right code could fail on them, as it could on `log(1 - tanh(x))` where `tanh` is all but 1.
+
+        So it could where a result all but underflows: XLA flushes a step's subnormal values to zero, and others do not.
+        """
+        limits = {name: np.finfo(np.promote_types(result.dtype, np.float32)) for name, result in results.items()}
+        if any(0 < magnitude(results[name]) < each.tiny / each.eps for name, each in limits.items()):
+            return True
         others = (self._run(inputs, ulps)[0] for ulps in (-_ULPS, _ULPS))
         return any(largest_error(other[name], results[name]) > allowed[name] for other in others for name in results)

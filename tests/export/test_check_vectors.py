@@ -156,6 +156,15 @@ def test_right_code_is_not_refused_where_its_last_bit_decides(build):
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-5), got, model(x))
 
 
+def test_the_answers_are_those_of_jax_where_a_complex_function_overflows():
+    def model(x):
+        return jnp.sin(lax.complex(x[:, 0], x[:, 1])).imag
+
+    (first, *_), _ = vectors(export.inference(model, X, examples={"x": [[1.0, 2], [2, 1], [1, 200]]}))
+    assert np.isinf(first["value/y"]).any()
+    np.testing.assert_allclose(first["value/y"], model(first["input/x"]), 1e-6)
+
+
 def test_no_finite_answer_is_reported():
     def model(x):
         return {"fine": x, "narrow": jnp.sqrt(1 - (x - 4321) ** 2)}
