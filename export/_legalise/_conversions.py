@@ -25,11 +25,11 @@ def _saturated(x: Array, dtype: np.dtype[Any]) -> Array:
     return jnp.where(low, dtype.type(limits.min), jnp.where(high, dtype.type(limits.max), inside))
 
 
-def _product(primitive: Any, *operands: Array, **params: Any) -> Array:
+def product(primitive: Any, *operands: Array, **params: Any) -> Array:
     """IREE takes operands that it must widen as signed, and adds Booleans modulo 2."""
     dtype = np.dtype(params["preferred_element_type"] or operands[0].dtype)
     if dtype.kind == "b":
-        return _product(primitive, *operands, **{**params, "preferred_element_type": np.dtype(np.int32)}) != 0
+        return product(primitive, *operands, **{**params, "preferred_element_type": np.dtype(np.int32)}) != 0
     return primitive.bind(*(x.astype(dtype) if x.dtype.kind in "ub" else x for x in operands), **params)
 
 
@@ -41,11 +41,10 @@ def _cumulative(primitive: Any, combine: Any, x: Array, *, axis: int, reverse: b
 
 
 RULES: dict[str, Callable[..., Any]] = {
-    "conv_general_dilated": partial(_product, lax.conv_general_dilated_p),
     "convert_element_type": _convert,
     "cummax": partial(_cumulative, lax.cummax_p, lax.max),
     "cummin": partial(_cumulative, lax.cummin_p, lax.min),
     "cumprod": partial(_cumulative, lax.cumprod_p, lax.mul),
     "cumsum": partial(_cumulative, lax.cumsum_p, lax.add),
-    "dot_general": partial(_product, lax.dot_general_p),
+    "dot_general": partial(product, lax.dot_general_p),
 }

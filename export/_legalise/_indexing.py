@@ -121,13 +121,19 @@ def _scatter_rows(scatter: Any, operand: Array, updates: Array, starts: dict[int
 
 
 def _pad(operand: Array, value: Array, *, padding_config: Any) -> Array:
-    """IREE fails to write some arrays into one column of another, so padding around a single place is a choice."""
+    """IREE fails to write some arrays into another with a stride, or as one column of it. So both are choices."""
+
+    def around(x: Array, axis: int, low: int, high: int) -> Array:
+        shape = (*x.shape[:axis], low + 1 + high, *x.shape[axis + 1 :])
+        return jnp.where(lax.broadcasted_iota(np.int32, shape, axis) == low, x, value)
+
     config = list(padding_config)
-    for axis, (low, high, _) in enumerate(padding_config):
+    for axis, (low, high, between) in enumerate(padding_config):
         if operand.shape[axis] == 1 and min(low, high) >= 0 and low + high:
-            shape = (*operand.shape[:axis], low + 1 + high, *operand.shape[axis + 1 :])
-            inside = lax.broadcasted_iota(np.int32, shape, axis) == low
-            operand, config[axis] = jnp.where(inside, operand, value), (0, 0, 0)
+            operand, config[axis] = around(operand, axis, low, high), (0, 0, 0)
+        elif operand.shape[axis] > 1 and between:
+            spaced = around(jnp.expand_dims(operand, axis + 1), axis + 1, 0, between)
+            operand, config[axis] = lax.collapse(spaced, axis, axis + 2), (low, high - between, 0)
     return lax.pad(operand, value, config)
 
 

@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_par
 
 from pinnion.export.program.jaxprs import CALLS, linear_solve, scan_groups
 
-from . import _complex, _conversions, _hyperbolic, _indexing, _linalg, _loops, _pooling, _sorting
+from . import _complex, _conversions, _hyperbolic, _indexing, _linalg, _loops, _sorting, _windows
 from ._refusals import REFUSED, Refusal
 
 # A rule takes a primitive's real operands and its parameters. What it emits is final.
@@ -24,7 +24,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     **_hyperbolic.RULES,
     **_indexing.RULES,
     **_linalg.RULES,
-    **_pooling.RULES,
+    **_windows.RULES,
     **_sorting.RULES,
 }
 

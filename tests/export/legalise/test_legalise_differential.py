@@ -12,7 +12,7 @@ from support.legalise_compare import call, is_wide, stored
 from support.legalise_programs import program
 
 SEEDS = range(*map(int, os.environ.get("PINNION_SEEDS", "0:40").split(":")))
-FOUND = [77]  # the gradient of a strided column: see `_indexing._pad`
+FOUND = [77, 1271, 1276, 1668, 1721, 1772, 1776, 1792, 1825]  # each needs a rule, or a check that right code passes
 MISWIRED = [35, 94]  # graphs that IREE gets wrong when it fuses values that have several uses: see `compiler.FLAGS`
 HARD = [57]  # a product whose columns are all the same
 
@@ -28,7 +28,9 @@ def test_a_random_program(seed, build, device):
     inputs = {"x": export.fixed(*x.shape, dtype=x.dtype), "i": export.fixed(*i.shape, dtype="int32")}
     got = runtime.load(build(export.inference(function, inputs)), device=device)(x, i)
     with jax.enable_x64(precision.bits == 64):
-        want = jax.jit(function).lower(x, i).compile({"xla_backend_optimization_level": 0})(x, i)
+        # Fused, XLA overwrites an array that it is still reading in seed 1668; NumPy agrees with the unfused answer.
+        options = {"xla_backend_optimization_level": 0, "xla_disable_hlo_passes": "fusion"}
+        want = jax.jit(function, compiler_options=options)(x, i)
     for name, value in want.items():
         value = np.asarray(value)
         tolerance = 256 * precision.eps * max(1, abs(value).max())

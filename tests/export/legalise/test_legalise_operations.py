@@ -126,6 +126,21 @@ def test_derivatives_of_a_max_pool_with_ties(device, window, stride, padding):
     assert_as_jax(derivatives, normal(2, 9, 8, 3).round(), normal(2, 9, 8, 3, seed=1), device=device)
 
 
+def test_an_only_window_ignores_what_lies_after_it(device):
+    def windows(x, kernel):
+        pools = [(-np.inf, lax.max), (np.inf, lax.min), (0.0, lax.add), (1.0, lax.mul)]
+        return [
+            *(lax.reduce_window(x, *pool, (1, 1, 3, 2), (1, 1, 2, 3), "VALID") for pool in pools),
+            lax.conv(x, kernel, (2, 2), "VALID"),
+            lax.conv(x, kernel, (1, 4), "SAME"),
+            lax.conv(x[:, :, 0], kernel[:, :, 0], (2,), "VALID"),
+            lax.conv_general_dilated(x, kernel[:, :1], (2, 2), "VALID", feature_group_count=2),
+            lax.conv_general_dilated(x, kernel, (4, 5), [(0, 1), (-1, 0)], (2, 2), (2, 1)),
+        ]
+
+    assert_as_jax(windows, normal(3, 2, 4, 4), normal(4, 2, 3, 3), device=device)
+
+
 def test_scans_fill_their_outputs_in_place_and_never_share_them(device):
     @jax.jit
     def sweep(x):

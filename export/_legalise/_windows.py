@@ -1,17 +1,47 @@
-"""Derivatives of a max-pool or a min-pool, as gathers. IREE has no `select_and_scatter` for windows that overlap."""
+"""Windows that slide over an array.
+
+IREE has no `select_and_scatter` for windows that overlap, so the derivatives of a max-pool or a min-pool are gathers.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ._conversions import product
 from ._indexing import take
 from ._refusals import Refusal
 from ._sorting import first_extreme
+
+
+def _trimmed(sizes: Any, spacings: Any, extents: Any, dilations: Any, strides: Any, padding: Any) -> tuple[Any, ...]:
+    """Padding that cuts off what lies after an axis's only window. IREE takes that into the window, or refuses it."""
+    spans = [
+        (np.subtract(counts, 1) * steps + 1).tolist() for counts, steps in [(sizes, spacings), (extents, dilations)]
+    ]
+    return tuple(
+        (low, window - size - low if 0 < low + size + high - window < stride else high)
+        for size, window, stride, (low, high) in zip(*spans, strides, padding, strict=True)
+    )
+
+
+def _reduce_window(primitive: Any, *operands: Array, **params: Any) -> Array:
+    names = "base_dilation", "window_dimensions", "window_dilation", "window_strides", "padding"
+    params["padding"] = _trimmed(operands[0].shape, *(params[name] for name in names))
+    return primitive.bind(*operands, **params)
+
+
+def _convolution(x: Array, kernel: Array, **params: Any) -> Array:
+    numbers = params["dimension_numbers"]
+    sizes, extents = [x.shape[n] for n in numbers.lhs_spec[2:]], [kernel.shape[n] for n in numbers.rhs_spec[2:]]
+    steps = params["rhs_dilation"], params["window_strides"]
+    params["padding"] = _trimmed(sizes, params["lhs_dilation"], extents, *steps, params["padding"])
+    return product(lax.conv_general_dilated_p, x, kernel, **params)
 
 
 def _spread(x: Array, tables: dict[int, np.ndarray]) -> Array:
@@ -68,6 +98,11 @@ def _select_and_gather_add(tangents: Array, operand: Array, *, select_prim: Any,
 
 
 RULES: dict[str, Callable[..., Any]] = {
+    "conv_general_dilated": _convolution,
+    "reduce_window": partial(_reduce_window, lax.reduce_window_p),
+    "reduce_window_max": partial(_reduce_window, lax.reduce_window_max_p),
+    "reduce_window_min": partial(_reduce_window, lax.reduce_window_min_p),
+    "reduce_window_sum": partial(_reduce_window, lax.reduce_window_sum_p),
     "select_and_gather_add": _select_and_gather_add,
     "select_and_scatter_add": _select_and_scatter_add,
 }
