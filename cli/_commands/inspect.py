@@ -56,11 +56,11 @@ def _facts(folder: Path) -> dict[str, Any]:
 def _kernels(folder: Path, manifest: Manifest, target: BuiltTarget) -> dict[str, str]:
     """How much of each function runs on pinnion's kernels, and why not the rest."""
     if target.why_iree:
-        return {"every function": f"none: {target.why_iree}"}
+        return {"every function": f"left to IREE: {target.why_iree}"}
     if target.backend in ("cuda", "hip"):
         kernels = read_kernels(folder, manifest, target)
         return dict.fromkeys(kernels.schedules, "all") | {
-            name: f"none: {why}" for name, why in kernels.left_to_iree.items()
+            name: f"left to IREE: {why}" for name, why in kernels.left_to_iree.items()
         }
     found = {}
     for each in target.coverage:

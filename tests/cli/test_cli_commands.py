@@ -169,7 +169,7 @@ def test_the_choice_of_gpu_kernels_is_kept_and_shown():
     )
     pinnion("export", "double.py", "-o", "net", "--target", "cuda:sm_80", "--kernels", "iree")
     pinnion("rebuild", "net")
-    assert "cuda:sm_80 every function  none: IREE's kernels were asked for" in pinnion("inspect", "net").out
+    assert "cuda:sm_80 every function  left to IREE: IREE's kernels were asked for" in pinnion("inspect", "net").out
     pinnion("rebuild", "net", "--kernels", "pinnion")
     assert json.loads(pinnion("inspect", "net", "--json").out)["kernels"] == {"cuda:sm_80": {"predict": "all"}}
 

@@ -42,7 +42,7 @@ def test_a_build_goes_on_without_our_kernels(build, spoil, fault, why):
         path = build(PROGRAM, targets=["cpu:host"])
     assert ("pinnion's kernels disagree with JAX" in str(warned[0].message)) == (fault == "wrong")
     np.testing.assert_array_equal(runtime.load(path)(X), X * 3)
-    assert f"none: pinnion's kernels failed {why}" in pinnion("inspect", path).out
+    assert f"left to IREE: pinnion's kernels failed {why}" in pinnion("inspect", path).out
 
 
 @pytest.mark.slow
