@@ -28,9 +28,8 @@ def test_a_random_program(seed, build, device):
     inputs = {"x": export.fixed(*x.shape, dtype=x.dtype), "i": export.fixed(*i.shape, dtype="int32")}
     got = runtime.load(build(export.inference(function, inputs)), device=device)(x, i)
     with jax.enable_x64(precision.bits == 64):
-        # Fused, XLA overwrites an array that it is still reading in seed 1668; NumPy agrees with the unfused answer.
-        options = {"xla_backend_optimization_level": 0, "xla_disable_hlo_passes": "fusion"}
-        want = jax.jit(function, compiler_options=options)(x, i)
+        # One operation at a time: under `jit`, XLA overwrites an array that it is still reading in seed 1668.
+        want = function(jax.numpy.asarray(x), jax.numpy.asarray(i))
     for name, value in want.items():
         value = np.asarray(value)
         tolerance = 256 * precision.eps * max(1, abs(value).max())
