@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pinnion.export.program.stages import LOSSES, Arrays, Entry, Program, Stage, StageCall
-from pinnion.runtime.format.history import BITS, ROWS
+from pinnion.export.program.stages import LOSSES, Arrays, Entry, Program, Stage, StageCall, history_row
+from pinnion.runtime.format.history import ROWS
 from pinnion.runtime.format.manifest import HISTORY, REPORT, STEP
 from pinnion.runtime.format.slots import PARAMS
 
@@ -85,8 +85,7 @@ def _recorded(stage: Stage) -> Stage:
         values[REPORT] = jnp.concatenate([losses, finite[None].astype(losses.dtype)])
         changes[STEP] = step
         if len(losses):
-            shift = jnp.sum(step >= 2 ** np.arange(BITS + 1, 31, dtype=np.int32), dtype=np.int32)
-            row = (shift << BITS) + (step >> shift)  # as `row_of`
+            row = history_row(step)
             changes[HISTORY] = jnp.where(jnp.arange(len(history), dtype=np.int32)[:, None] == row, losses, history)
         return values, changes
 

@@ -20,6 +20,7 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from pinnion.export.program.inputs import SAMPLE_ROWS
+from pinnion.export.program.jaxprs import quick_options
 from pinnion.runtime import PinnionError
 from pinnion.runtime.format.checks import magnitude, rounding
 from pinnion.runtime.format.manifest import REPORT, WORK, Check, Entry, Function, Loop, Stage, to_stored
@@ -36,29 +37,8 @@ _SMALL_BYTES = 1 << 20
 _USERS_OWN = ("predict", "step")  # the other entry points are made from these
 _VALUES = value_slot("")
 _GIVEN = (input_slot(""), _VALUES, state_slot(PARAMS))
-_QUICK = {
-    "xla_backend_optimization_level": 0,
-    "xla_cpu_use_fusion_emitters": False,
-    "xla_llvm_disable_expensive_passes": True,
-    "xla_cpu_parallel_codegen_split_count": 1,
-}
 
 Slots = dict[str, np.ndarray]
-
-
-@functools.cache
-def quick_options() -> dict[str, Any]:
-    """XLA's options for a function that runs only a few times: it compiles five times sooner. Not every XLA has all."""
-    nothing = jax.jit(lambda x: x).lower(0)
-
-    def known(options: dict[str, Any]) -> bool:
-        try:
-            nothing.compile(options)
-        except jax.errors.JaxRuntimeError:
-            return False
-        return True
-
-    return _QUICK if known(_QUICK) else {name: value for name, value in _QUICK.items() if known({name: value})}
 
 
 def check_vectors(

@@ -10,10 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from pinnion.export._trace.references import quick_options
 from pinnion.export._trace.samples import sample
 from pinnion.export.program.inputs import SAMPLE_ROWS
-from pinnion.export.program.jaxprs import nested
+from pinnion.export.program.jaxprs import nested, quick_options
 from pinnion.runtime.format.checks import largest_error, rounding
 from pinnion.runtime.format.manifest import Array, to_stored
 

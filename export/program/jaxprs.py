@@ -1,13 +1,21 @@
-"""Walking a jaxpr and those inside it."""
+"""Walking a jaxpr and those inside it, and running one in JAX."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
 
 T = TypeVar("T")
+_QUICK = {
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
 
 # Primitives that only call a jaxpr, whatever they mean to differentiation or batching, and the parameter that holds it.
 CALLS = {
@@ -44,3 +52,18 @@ def linear_solve(operands: Sequence[Any], *, const_lengths: Any, jaxprs: Any) ->
     """The jaxpr that a `custom_linear_solve` calls, and then its arguments."""
     start = const_lengths.matvec + const_lengths.vecmat
     return jaxprs.solve, *operands[start : start + const_lengths.solve], *operands[sum(const_lengths) :]
+
+
+@functools.cache
+def quick_options() -> dict[str, Any]:
+    """XLA's options for a function that runs only a few times: it compiles five times sooner. Not every XLA has all."""
+    nothing = jax.jit(lambda x: x).lower(0)
+
+    def known(options: dict[str, Any]) -> bool:
+        try:
+            nothing.compile(options)
+        except jax.errors.JaxRuntimeError:
+            return False
+        return True
+
+    return _QUICK if known(_QUICK) else {name: value for name, value in _QUICK.items() if known({name: value})}

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from pinnion.runtime.format.manifest import Array, Family, Kind
+from pinnion.runtime.format.history import BITS
+from pinnion.runtime.format.manifest import HISTORY, STEP, Array, Family, Kind
 
 Arrays = Mapping[str, jax.Array]
 
@@ -32,6 +34,18 @@ class StageCall:
         """Each wants tiles of another size. The results must not depend on this beyond rounding."""
         self.asked_family = True
         return self._family
+
+    @property
+    def last_loss(self) -> jax.Array:
+        """What the step before this one reported first, or NaN."""
+        row = history_row(self.state[STEP])
+        return jax.lax.dynamic_index_in_dim(self.state[HISTORY], row, keepdims=False, allow_negative_indices=False)[0]
+
+
+def history_row(step: jax.Array) -> jax.Array:
+    """As `runtime.format.history.row_of`."""
+    shift = jnp.sum(step >= 2 ** np.arange(BITS + 1, 31, dtype=np.int32), dtype=np.int32)
+    return (shift << BITS) + (step >> shift)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from pinnion.runtime._devices.device_array import download
 from pinnion.runtime._devices.interface import ALIGNMENT, Memory
 from pinnion.runtime.format.manifest import HISTORY, REPORT, STEP, Array, Entry, Manifest, Stage, to_stored
 from pinnion.runtime.format.slots import OPTIMIZER, PARAMS, RANDOM, state_slot, value_slot
-from pinnion.runtime.support.errors import PinnionError
+from pinnion.runtime.support.errors import NotFinite
 from pinnion.runtime.support.ranks import Facts, Ranks, digest
 
 from .stages import Batch, Stages
@@ -119,7 +119,7 @@ class Session:
                 last = self.steps + int(good)
                 while self.steps < last:
                     self.train(entry, batch, most=last - self.steps)
-                raise PinnionError(self._not_finite(reports))
+                raise NotFinite(self._not_finite(reports))
             self.commit(slots, asked)
             if ranks is None:
                 self._fingerprint = None

@@ -1,4 +1,4 @@
-"""The one exception that users catch, and a kind of it that a build can go on from."""
+"""The one exception that users catch, and kinds of it that pinnion can go on from."""
 
 
 class PinnionError(Exception):
@@ -7,3 +7,7 @@ class PinnionError(Exception):
 
 class FailedCheck(PinnionError):
     """Compiled code does not give JAX's answers to the check vectors."""
+
+
+class NotFinite(PinnionError):
+    """A training step gave NaN or infinity, and was not taken."""

@@ -3,15 +3,16 @@
 import jax
 import numpy as np
 
-from pinnion.export._trace.references import quick_options
+from pinnion.export.program.jaxprs import quick_options
 from pinnion.export.program.stages import LOSSES, StageCall
-from pinnion.runtime.format.manifest import STEP
+from pinnion.runtime.format.history import ROWS, row_of
+from pinnion.runtime.format.manifest import HISTORY, STEP
 
 
 class InJax:
     def __init__(self, program, workers=1, family="cpu"):
         self.program, self.workers, self.family = program, workers, family
-        self.state = {STEP: np.int32(0), **program.state}
+        self.state = {STEP: np.int32(0), HISTORY: np.full((ROWS, 1), np.nan, np.float32), **program.state}
         self._compiled = {}
 
     def run(self, stage, values, inputs=None):
@@ -32,6 +33,7 @@ class InJax:
             if stage.first <= step < (stage.until or np.inf) and (step - stage.first) % stage.every == 0:
                 values = self.run(stage, values)
         self.state[STEP] = np.int32(step + 1)
+        self.state[HISTORY][row_of(step + 1)] = values[LOSSES][0]
         return dict(zip(entry.reports, values[LOSSES].tolist(), strict=True))
 
     def __call__(self, *columns, entry="predict"):

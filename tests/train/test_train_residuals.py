@@ -9,7 +9,7 @@ import sympy as sp
 from flax import linen
 
 from pinnion import train
-from pinnion.export._trace.references import quick_options
+from pinnion.export.program.jaxprs import quick_options
 from pinnion.train._networks.networks import Network
 from pinnion.train._optimisers.objective import Objective
 from pinnion.train._problems.regions import derivative

@@ -125,7 +125,7 @@ class Random(_Counted):
 
 @dataclass(frozen=True, kw_only=True)
 class Adaptive(_Counted):
-    """Like `Sobol`, but `every` so many steps half of the equations' points move to where the residual is large.
+    """Like `Sobol`, but `every` so many steps half of each term's points move to where its residual is large.
 
     By default that is every 10 steps of Gauss-Newton, and every 100 of another optimiser.
     """
@@ -160,16 +160,16 @@ def _mix(x: jax.Array) -> jax.Array:
     return x ^ (x >> 16)
 
 
-def scatter(key: jax.Array, streams: Sequence[Any], box: np.ndarray, like: jax.Array) -> jax.Array:
-    """Uniform points in `box`."""
-    low, size = box[:, 0].astype(like.dtype), np.ptp(box, axis=1).astype(like.dtype)
+def scatter(key: jax.Array, streams: Sequence[Any], box: Any, like: jax.Array) -> jax.Array:
+    """Uniform points in `box`, or each in its own."""
+    low, size = box[..., 0].astype(like.dtype), (box[..., 1] - box[..., 0]).astype(like.dtype)
     return low + size * uniform(key, streams, like.shape, like.dtype)
 
 
 def move_to_residual(
     key: jax.Array,
     streams: Sequence[Any],
-    box: np.ndarray,
+    box: Any,
     x: jax.Array,
     squares: Callable[[jax.Array], jax.Array],
     at_once: bool,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,30 +15,29 @@ from jax.flatten_util import ravel_pytree
 from pinnion.export.independence import require_independent_rows
 from pinnion.export.program.user_code import blamed
 from pinnion.runtime.format.manifest import Array
-from pinnion.runtime.format.slots import PARAMS
-from pinnion.train._problems.regions import Constants, JetRegion, Operator, Scales, System, derivative
+from pinnion.runtime.format.slots import PARAMS, TRAINING
+from pinnion.train._problems.regions import Constants, JetRegion, Region, Scales, System, derivative, of_constant
 
 from .networks import MLP, ByOperator, FlaxNetwork, Network, Perceptron, Weights
 
 NETWORK, UNKNOWNS, PARAMETERS = PARAMS + "network/", PARAMS + "unknowns/", "parameters/"
+BOX, OFFSET, AMPLITUDE, RESIDUAL_SCALES = "scales/box", "scales/offset", "scales/amplitude", TRAINING + "scales/"
 Variables = dict[str, jax.Array]
 
 
 class Ansatz:
-    """*Variables* are what an optimiser moves: the state under "params/", with each unknown divided by its size."""
+    """*Variables* are what an optimiser moves: the state under "params/", with each unknown divided by its size.
 
-    def __init__(self, system: System, network: Any, dtype: np.dtype, scaling: bool, seed: int) -> None:
-        self.system, self.dtype = system, dtype
-        self.scales = system.scales()
+    The box and the scales are its *frame*. That is compiled in, unless it is `framed`: then it is state.
+    """
+
+    def __init__(self, system: System, network: Any, dtype: np.dtype, scaling: bool, seed: int, framed: bool) -> None:
+        self.system, self.dtype, self.scaling, self._framed = system, dtype, scaling, framed
+        self.box: Any = system.box
+        self.scales = self.first_scales(system)
         middle, radius = system.box.mean(1), np.ptp(system.box, axis=1) / 2
         if not scaling:
             middle, radius = 0 * middle, radius**0
-            self.scales = Scales(
-                self.scales.offset * system.starts_at_offset,
-                self.scales.amplitude**0,
-                {name: scale**0 for name, scale in self.scales.residuals.items()},
-            )
-        self._rise = 1 / np.ptp(system.box[0]) if scaling else 1.0
         kind = Perceptron if isinstance(network, MLP) else FlaxNetwork
         self.network: Network = kind(network, system, middle, radius, seed)
         # Powers of two, so that dividing and multiplying again changes nothing.
@@ -50,6 +50,33 @@ class Ansatz:
         self.trained = sorted(name for name in self.state if not name.startswith(PARAMETERS))
         self._require_independent_points()
         self._warn_of_kinks()
+        self.state |= self.frame(system.box, self.scales) if framed else {}
+
+    def first_scales(self, system: System) -> Scales:
+        found = system.scales()
+        if self.scaling:
+            return found
+        ones = {name: scale**0 for name, scale in found.residuals.items()}
+        return Scales(found.offset * bool(system.held), found.amplitude**0, ones)
+
+    def frame(self, box: np.ndarray, scales: Scales) -> dict[str, np.ndarray]:
+        """As state."""
+        residuals = {RESIDUAL_SCALES + r.name: scales.residuals[r.name] for r in self.system.regions}
+        found = {BOX: box, OFFSET: scales.offset, AMPLITUDE: scales.amplitude} | residuals
+        return {name: self.cast(array) for name, array in found.items()}
+
+    def at(self, state: Mapping[str, Any]) -> Ansatz:
+        """Itself, in the frame that `state` holds."""
+        if not self._framed:
+            return self
+        moved = copy.copy(self)
+        residuals = {region.name: state[RESIDUAL_SCALES + region.name] for region in self.system.regions}
+        moved.box, moved.scales = state[BOX], Scales(state[OFFSET], state[AMPLITUDE], residuals)
+        moved.network = self.network.over(moved.box) if self.scaling else self.network
+        return moved
+
+    def box_of(self, region: Region) -> Any:
+        return region.box_within(self.system.box, self.box)
 
     def _require_independent_points(self) -> None:
         weights = {name: array for name, array in self.state.items() if name.startswith(NETWORK)}
@@ -90,19 +117,18 @@ class Ansatz:
 
     def unscale(self, x: jax.Array, jets: ByOperator) -> ByOperator:
         """From the network's derivatives to the fields'."""
-        if self.system.starts_at_offset:  # the network times a ramp, by Leibniz's rule; there is one coordinate
-            ramp = (x - float(self.system.box[0, 0])) * float(self._rise)
+        if self.system.held:  # the network times a ramp, by Leibniz's rule; there is one coordinate
+            rise = self.cast(1 / (self.box[0, 1] - self.box[0, 0])) if self.scaling else 1.0
+            ramp = (x - self.cast(self.box[0, 0])) * rise
             orders = {operator: operator[0][0][0] for operator in jets}
             jets = {
-                operator: ramp * jets[operator] + float(n * self._rise) * jets[derivative((n - 1,))]
-                if n
-                else ramp * jets[operator]
+                operator: ramp * jets[operator] + n * rise * jets[derivative((n - 1,))] if n else ramp * jets[operator]
                 for operator, n in orders.items()
             }
         offset, amplitude = self.cast(self.scales.offset), self.cast(self.scales.amplitude)
+        shares = {operator: of_constant(operator) * (self._framed or bool(offset.any())) for operator in jets}
         return {
-            operator: amplitude * jet + offset if _is_value(operator) and offset.any() else amplitude * jet
-            for operator, jet in jets.items()
+            op: amplitude * jet + shares[op] * offset if shares[op] else amplitude * jet for op, jet in jets.items()
         }
 
     def flatten(self, variables: Mapping[str, jax.Array], leading: Sequence[int] = ()) -> jax.Array:
@@ -131,7 +157,3 @@ class Ansatz:
                 f"derivatives of order {order}. Use a smooth one, such as tanh.",
                 stacklevel=5,
             )
-
-
-def _is_value(operator: Operator) -> bool:
-    return not any(operator[0][0])

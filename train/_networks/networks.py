@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import abc
+import copy
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +27,7 @@ from pinnion.train._problems.regions import Operator, System, derivative, keep_c
 from .jets import Key, push, push_with_jacobian
 
 Weights = Mapping[str, jax.Array]
+Stored = Mapping[str, np.ndarray]  # weights, outside a trace
 ByOperator = dict[Operator, jax.Array]  # each (points, outputs)
 
 
@@ -79,9 +82,16 @@ class Network(abc.ABC):
 
     weights: dict[str, np.ndarray]
     identity: str  # what, beside their shapes, gives the weights their meaning
+    periodic: tuple[int, ...] = ()  # the coordinates along which it is periodic, whatever its weights
 
-    def __init__(self, middle: np.ndarray, radius: np.ndarray) -> None:
+    def __init__(self, middle: Any, radius: Any) -> None:
         self._middle, self._radius = middle, radius
+
+    def over(self, box: jax.Array) -> Self:
+        """The same network, stretched over another box."""
+        moved = copy.copy(self)
+        moved._middle, moved._radius = (box[:, 0] + box[:, 1]) / 2, (box[:, 1] - box[:, 0]) / 2
+        return moved
 
     @abc.abstractmethod
     def __call__(self, weights: Weights, x: jax.Array) -> jax.Array: ...
@@ -91,6 +101,14 @@ class Network(abc.ABC):
             operator: jnp.asarray(sum(c * differentiate(lambda x: self(weights, x), i)(x) for i, c in operator))
             for operator in operators
         }
+
+    def with_input(self, weights: Stored, axis: int, gain: float, shift: float) -> Stored:
+        """Weights that give at the scaled coordinate z what these do at gain * z + shift; or else these."""
+        return weights
+
+    def with_outputs(self, weights: Stored, gain: np.ndarray, shift: np.ndarray) -> Stored:
+        """Weights that give gain * outputs + shift; or else these."""
+        return weights
 
     def is_piecewise_linear(self, weights: Weights) -> bool:
         """Whether it has kinks, and nothing that curves."""
@@ -146,6 +164,7 @@ class Perceptron(Network):
             raise PinnionError("`complex_weights` needs a complex problem: a complex u0, or sp.I in an equation.")
         random = np.random.default_rng(seed)
         periodic = np.isin(system.coordinates, names)
+        self.periodic = tuple(np.flatnonzero(periodic).tolist())
         turns = random.normal(0, mlp.wavelengths, (size, mlp.fourier))
         turns = np.hstack([np.eye(size)[:, periodic], np.where(periodic[:, None], turns.round(), turns)])
         self._plain = np.eye(size)[:, ~periodic]
@@ -193,6 +212,20 @@ class Perceptron(Network):
 
         return jets, gradients
 
+    def with_input(self, weights: Stored, axis: int, gain: float, shift: float) -> Stored:
+        kernel, row = weights["layer_0/kernel"], np.append(self._plain[axis], 0 * self._phases)
+        moved = {
+            "kernel": kernel * (1 + (gain - 1) * row[:, None]),
+            "bias": weights["layer_0/bias"] + shift * row @ kernel,
+        }
+        return {**weights, **{f"layer_0/{name}": array for name, array in moved.items()}}
+
+    def with_outputs(self, weights: Stored, gain: np.ndarray, shift: np.ndarray) -> Stored:
+        if self._mlp.complex_weights:
+            gain, shift = gain[::2], shift[::2] + 1j * shift[1::2]
+        kernel, bias = (f"layer_{self._mlp.depth}/{name}" for name in ("kernel", "bias"))
+        return {**weights, kernel: gain * weights[kernel], bias: gain * weights[bias] + shift}
+
     def is_piecewise_linear(self, weights: Weights) -> bool:
         return _has_only_kinks(jax.make_jaxpr(self._mlp.activation)(np.zeros((1, 1))))
 
@@ -212,12 +245,13 @@ class Perceptron(Network):
     def _features(self, x: jax.Array, index: Index) -> jax.Array:
         """One derivative of the features."""
         z, order, found = self._scaled(x), sum(index), []
+        stretch = 1 / math.prod([self._radius[axis] ** n for axis, n in enumerate(index) if n])
         if self._plain.size:
-            slope = (order == 1) * (np.array(index) / self._radius) @ self._plain
+            slope = (order == 1) * np.array(index) @ self._plain * stretch
             kept = z if self._plain.shape[1] == len(index) else _times(z, self._plain)
             found.append(jnp.broadcast_to(slope.astype(x.dtype), kept.shape) if order else kept)
         if self._phases.size:
-            factor = np.prod((self._frequencies.T / self._radius) ** index, axis=1)
+            factor = np.prod(self._frequencies.T**index, axis=1) * stretch
             phases = self._phases + order * np.pi / 2
             found.append(factor.astype(x.dtype) * jnp.sin(_times(z, self._frequencies) + phases.astype(x.dtype)))
         features = jnp.concatenate(found, -1)

@@ -13,6 +13,7 @@ import numpy as np
 from pinnion.export.program.stages import Arrays, Stage, StageCall
 from pinnion.runtime.format.manifest import STEP
 from pinnion.train._geometry import points
+from pinnion.train._networks.ansatz import Ansatz
 from pinnion.train._problems.regions import Region
 
 from .objective import GPU_TILE, KEY, POINTS, WEIGHTS, Group, Objective, Tile
@@ -20,37 +21,57 @@ from .objective import GPU_TILE, KEY, POINTS, WEIGHTS, Group, Objective, Tile
 SMOOTHING = 0.9  # how much of a term's weight outlasts one balancing
 
 
-def draw(regions: Sequence[Region], every: int) -> list[Stage]:
+def draw(ansatz: Ansatz, regions: Sequence[Region], every: int) -> list[Stage]:
     """Fresh uniform points for each of `regions`."""
 
     def fn(call: StageCall) -> tuple[Arrays, Arrays]:
         state, names = call.state, [POINTS + region.name for region in regions]
         return {}, {
-            name: points.scatter(state[KEY], [state[STEP], stream, 0], region.box, state[name])
+            name: points.scatter(state[KEY], [state[STEP], stream, 0], ansatz.at(state).box_of(region), state[name])
             for stream, (name, region) in enumerate(zip(names, regions, strict=True))
         }
 
     return [Stage("draw", fn, first=every * (every > 1), every=every)]
 
 
-def adapt(objective: Objective, region: Region, every: int) -> list[Stage]:
-    """Move about half of a region's points to where its residual is large."""
+def adapt(objective: Objective, regions: Sequence[Region], every: int) -> list[Stage]:
+    """Move about half of each region's points to where its residual is large."""
 
-    def fn(call: StageCall) -> tuple[Arrays, Arrays]:
-        state = call.state
-        x = state[POINTS + region.name]
+    def of_group(call: StageCall, group: Group) -> Arrays:
+        state, ansatz = call.state, objective.ansatz.at(call.state)
+        xs = [state[POINTS + region.name] for region in group.regions]
+        counts = [len(x) // 2 * (region in regions) for region, x in zip(group.regions, xs, strict=True)]
+        if not (total := sum(counts)):
+            return {}
         # Whole tiles of the step's own size, so that the network's kernels are the ones already compiled.
-        rows = min(objective.rows(objective.group_of(region), "cpu"), max(2 * len(x) // 3, 1))
-        tiles = max(round(len(x) / (2 * rows)), 1)
+        rows = objective.rows(group, "cpu")
+        tiles = -(-total // rows)
         at_once = call.family == "gpu" and tiles * rows * (points.CANDIDATES + 1) <= GPU_TILE
-        squares = functools.partial(objective.squares, state, region)
+        starts, boxes = np.cumsum([0, *counts], dtype=np.int32), jnp.stack([*map(ansatz.box_of, group.regions)])
 
         def move(tile: tuple[Any, jax.Array]) -> jax.Array:
-            return points.move_to_residual(state[KEY], [state[STEP], tile[0]], region.box, tile[1], squares, at_once)
+            row = tile[0] * rows + jnp.arange(rows, dtype=jnp.int32)[:, None]
+            belongs = (row >= starts[:-1]) & (row < starts[1:])
+            box = jnp.where(belongs[:, :, None, None], boxes, 0).sum(1)
+            squares = functools.partial(group.squares, state, belongs=belongs)
+            return points.move_to_residual(state[KEY], [state[STEP], tile[0]], box, tile[1], squares, at_once)
 
-        moving = np.arange(tiles, dtype=np.int32), x[-tiles * rows :].reshape(tiles, rows, -1)
-        moved = jax.vmap(move)(moving) if call.family == "gpu" else jax.lax.map(move, moving)
-        return {}, {POINTS + region.name: jnp.concatenate([x[: -tiles * rows], moved.reshape(tiles * rows, -1)])}
+        pool = jnp.concatenate([x[-n:] for x, n in zip(xs, counts, strict=True) if n])
+        moving = (
+            np.arange(tiles, dtype=np.int32),
+            jnp.pad(pool, ((0, tiles * rows - total), (0, 0))).reshape(tiles, rows, -1),
+        )
+        moved = (jax.vmap(move)(moving) if call.family == "gpu" else jax.lax.map(move, moving)).reshape(
+            tiles * rows, -1
+        )
+        return {
+            POINTS + region.name: jnp.concatenate([x[:-n], moved[start : start + n]])
+            for region, x, n, start in zip(group.regions, xs, counts, starts, strict=False)
+            if n
+        }
+
+    def fn(call: StageCall) -> tuple[Arrays, Arrays]:
+        return {}, {name: x for group in objective.groups for name, x in of_group(call, group).items()}
 
     return [Stage("adapt", fn, first=every, every=every)]
 

@@ -26,6 +26,7 @@ from .methods import SUMS, Method, Plan
 from .objective import Group, Objective, Tile
 
 FIRST_DAMPING = 1.0  # as a multiple of the mean of the diagonal of J'J
+_JUMP = 100  # no step raises the loss, so one that has grown so many times is that of a changed problem
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,14 +122,20 @@ class _Step:
 
     def _factor(self, call: StageCall) -> tuple[Arrays, Arrays]:
         normal, slope = call.values["normal"], call.values["slope"]
-        shift, factor = self._factorise(call, normal)
+        shift, factor = self._factorise(call, normal, call.values[SUMS][0])
         steps, found = jnp.zeros((self.attempts, len(slope)), slope.dtype), jnp.zeros(self.attempts, slope.dtype)
         return _Search(shift, factor, jnp.zeros_like(slope), slope, call.values[SUMS], steps, found)._asdict(), {}
 
-    def _factorise(self, call: StageCall, gram: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _damping(self, call: StageCall, loss: jax.Array) -> jax.Array:
+        """It starts again when the problem changes; lower for a small change, which a host may make at every step."""
+        damping = call.state[self.damping]
+        again = jnp.minimum(jnp.maximum(damping, loss**2), FIRST_DAMPING)
+        return jnp.where(loss > _JUMP * call.last_loss, again, damping)
+
+    def _factorise(self, call: StageCall, gram: jax.Array, loss: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The damping, and the Cholesky factor of the damped matrix."""
         identity = jnp.eye(len(gram), dtype=gram.dtype)
-        shift = call.state[self.damping] * jnp.sum(gram * identity) / self.objective.ansatz.size
+        shift = self._damping(call, loss) * jnp.sum(gram * identity) / self.objective.ansatz.size
         return shift, jax.lax.linalg.cholesky(gram + shift * identity, symmetrize_input=False)
 
     def _correct(self, call: StageCall) -> tuple[Arrays, Arrays]:
@@ -163,7 +170,7 @@ class _Step:
         found, weighted, jacobians = zip(*(self._rows(call, *pair) for pair in whole), strict=True)
         losses = jnp.asarray(sum(g.losses(state, tile, own) for (g, tile), own in zip(whole, found, strict=True)))
         residuals, jacobian = jnp.concatenate(weighted), jnp.concatenate(jacobians)
-        shift, factor = self._factorise(call, jacobian @ jacobian.T)
+        shift, factor = self._factorise(call, jacobian @ jacobian.T, losses[0])
 
         def attempt(target: jax.Array, _: None) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
             step = -cho_solve((factor, True), target) @ jacobian
@@ -190,7 +197,7 @@ class _Step:
             factor = jnp.where(losses[0] - found[at] > promised / 2, factors[at], factor)
             step, least = jnp.where(found[at] < least, steps[at], step), jnp.where(found[at] < least, found[at], least)
         step = jnp.where(jnp.isfinite(slope), step, jnp.nan)  # no damping cures this, so let the runtime report it
-        damping = call.state[self.damping] * jnp.where(least < losses[0], factor, 4)
+        damping = self._damping(call, losses[0]) * jnp.where(least < losses[0], factor, 4)
         damping = jnp.clip(damping, 4 * jnp.finfo(slope.dtype).eps, 1e6)
         return {LOSSES: losses}, self.objective.ansatz.stored(self._moved(call, step)) | {self.damping: damping}
 

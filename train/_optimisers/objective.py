@@ -50,25 +50,29 @@ class Group:
     def width(self) -> int:
         return self.regions[0].width
 
+    def _at(self, state: State) -> Group:
+        return Group(self.ansatz.at(state), self.regions, self.sizes)
+
     def residuals(self, state: State, variables: Variables, tile: Tile) -> jax.Array:
         """The dimensionless residuals, (rows, width)."""
-        ansatz, first = self.ansatz, self.regions[0]
+        group = self._at(state)
+        ansatz, first = group.ansatz, self.regions[0]
         weights, constants = ansatz.weights(variables), ansatz.constants(state, variables)
         if isinstance(first, FunctionRegion):
 
             def at_point(row: Tile) -> jax.Array:
                 found = first.residual(lambda x: ansatz.outputs(weights, x[None])[0], row.x, constants, row.data[0])
-                return jnp.where(row.belongs[0], self._scaled(first, found), 0)
+                return jnp.where(row.belongs[0], group._scaled(first, found), 0)
 
             return jax.vmap(at_point)(tile)
         places = self._places(tile)
         jets = ansatz.network.jets(weights, places, self._operators)
-        return jax.vmap(self._at_point, (None, 0, 0))(constants, self._by_site(places, jets), tile)
+        return jax.vmap(group._at_point, (None, 0, 0))(constants, group._by_site(places, jets), tile)
 
     def linearise(self, state: State, variables: Variables, tile: Tile) -> tuple[jax.Array, jax.Array]:
         """`residuals`, and the Jacobian of those times the roots of their weights, (width, rows, flat variables)."""
-        factor = jnp.sqrt(tile.weight)
-        ansatz, rows = self.ansatz, len(tile.x)
+        factor, group = jnp.sqrt(tile.weight), self._at(state)
+        ansatz, rows = group.ansatz, len(tile.x)
         if not (isinstance(self.regions[0], JetRegion) and isinstance(ansatz.network, Perceptron)):
 
             def at_point(row: Tile, factor: jax.Array) -> tuple[jax.Array, Variables]:
@@ -85,9 +89,9 @@ class Group:
 
         def from_jets(jets: ByOperator, unknowns: Variables) -> jax.Array:
             def at_point(unknowns: Variables, *row: Any) -> jax.Array:
-                return self._at_point(ansatz.constants(state, unknowns), *row)
+                return group._at_point(ansatz.constants(state, unknowns), *row)
 
-            return jax.vmap(at_point)(unknowns, self._by_site(places, jets), tile)
+            return jax.vmap(at_point)(unknowns, group._by_site(places, jets), tile)
 
         copies = {name: jnp.broadcast_to(value, (rows, *value.shape)) for name, value in unknowns.items()}
         found, pullback = jax.vjp(from_jets, jets, copies)
@@ -100,6 +104,16 @@ class Group:
 
         units = np.eye(self.width, dtype=ansatz.dtype)
         return found, component(1)[None] if self.width == 1 else jax.vmap(component)(units)
+
+    def squares(self, state: State, x: jax.Array, belongs: Any) -> jax.Array:
+        """The squared residual at any points of regions that have no data. `belongs` is as in a `Tile`."""
+        data = [
+            {k: jnp.broadcast_to(v := state[f"{DATA}{r.name}/{k}"][0], (len(x), *v.shape)) for k in r.data}
+            for r in self.regions
+        ]
+        belongs = jnp.broadcast_to(belongs, (len(x), len(self.regions)))
+        tile = Tile(x, belongs, jnp.ones((len(x), self.width), x.dtype), data)
+        return jnp.sum(self.residuals(state, self.ansatz.variables(state), tile) ** 2, 1)
 
     def losses(self, state: State, tile: Tile, residuals: jax.Array) -> jax.Array:
         """A tile's part of the loss, and then of each term's mean square."""
@@ -280,17 +294,6 @@ class Objective:
 
     def group_of(self, region: Region) -> Group:
         return next(group for group in self.groups if region in group.regions)
-
-    def squares(self, state: State, region: Region, x: jax.Array) -> jax.Array:
-        """The squared residual of a region that has no data, at any points."""
-        group = self.group_of(region)
-        data = [
-            {k: jnp.broadcast_to(v := state[f"{DATA}{r.name}/{k}"][0], (len(x), *v.shape)) for k in r.data}
-            for r in group.regions
-        ]
-        belongs = jnp.broadcast_to(np.array([r is region for r in group.regions]), (len(x), len(group.regions)))
-        tile = Tile(x, belongs, jnp.ones((len(x), group.width), x.dtype), data)
-        return jnp.sum(group.residuals(state, self.ansatz.variables(state), tile) ** 2, 1)
 
 
 def _rows_of(arrays: Any, rows: jax.Array) -> Any:

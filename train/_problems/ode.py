@@ -42,8 +42,6 @@ class ODE(System):
         observations: `(ts, values)` to fit, where `values` has shape `(len(ts), *u0.shape)`.
     """
 
-    starts_at_offset = True
-
     def __init__(
         self,
         f: Callable[..., Any],
@@ -64,7 +62,10 @@ class ODE(System):
         self._check_f()
         self._rates = jax.jit(jax.vmap(self._rate, (0, 0, None)))
 
-        def equation(xp: ModuleType, x: Any, jets: Jets, constants: Constants, data: Any) -> list[jax.Array]:
+        def equation(xp: ModuleType, x: Any, jets: Jets, constants: Constants, data: Any) -> list[Any]:
+            if xp is np:
+                with jax.enable_x64():
+                    return [jets[0][SLOPE] - np.asarray(self._rates(jets[0][VALUE], x[:, 0], constants))]
             return [jets[0][SLOPE] - self._rate(jets[0][VALUE], x[0], constants)]
 
         here, width = (lambda xp, x: x,), self.outputs
@@ -78,6 +79,18 @@ class ODE(System):
                 operators=(VALUE, SLOPE),
                 sites=here,
                 residual=equation,
+            )
+        ]
+        self.held = [
+            JetRegion(
+                name="start",
+                role="condition",
+                terms={"start": width},
+                box=self.box[:, [0, 0]],
+                data={},
+                operators=(VALUE,),
+                sites=here,
+                residual=lambda xp, x, jets, constants, data: [jets[0][VALUE]],
             )
         ]
         if observations is not None:

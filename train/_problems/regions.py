@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import abc
+import copy
+import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from types import ModuleType
-from typing import Any, Literal, cast
+from typing import Any, Literal, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +32,11 @@ def derivative(index: Index) -> Operator:
     return ((index, 1.0),)
 
 
+def of_constant(operator: Operator) -> float:
+    """What it gives for a field that is 1 everywhere."""
+    return sum(c for index, c in operator if not any(index))
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Region:
     """A set of points, and the terms that hold on it. Points are drawn from `box` unless `points` gives them."""
@@ -46,6 +54,13 @@ class Region:
 
     def uniform(self, random: np.random.Generator, n: int) -> np.ndarray:
         return random.uniform(self.box[:, 0], self.box[:, 1], (n, len(self.box)))
+
+    def box_within(self, whole: np.ndarray, moved: Any) -> Any:
+        """Its box, when the ends of the `whole` domain are `moved`."""
+        xp = jnp if isinstance(moved, jax.Array) else np
+        return xp.where(
+            self.box == whole[:, :1], moved[:, :1], xp.where(self.box == whole[:, 1:], moved[:, 1:], self.box)
+        )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -92,7 +107,7 @@ class System(abc.ABC):
     axes: tuple[tuple[int, ...], ...]  # for each scalar field, the coordinates that it depends on
     is_complex: bool
     regions: list[Region]
-    starts_at_offset = False  # whether the outputs equal their offsets, exactly, where the first coordinate starts
+    held: Sequence[JetRegion] = ()  # initial conditions that need no training: the outputs start at their offsets
 
     @property
     def terms(self) -> tuple[str, ...]:
@@ -103,6 +118,35 @@ class System(abc.ABC):
     def outputs(self) -> int:
         """How many real numbers the network gives at a point."""
         return len(self.axes) * (1 + self.is_complex)
+
+    def within(self, box: np.ndarray) -> Self:
+        """The same terms, on a part of the domain."""
+        part = copy.copy(self)
+        part.box, part.regions = box, [dataclasses.replace(r, box=r.box_within(self.box, box)) for r in self.regions]
+        return part
+
+    def shown(self, x: jax.Array, outputs: jax.Array) -> jax.Array:
+        """The fields' real parts, from the outputs at the points `x`."""
+        return outputs
+
+    def values(self) -> JetRegion:
+        """A region whose residuals are the fields' real parts."""
+        kinds, value = list(dict.fromkeys(self.axes)), derivative((0,) * len(self.box))
+        sites = np.repeat([kinds.index(axes) for axes in self.axes], 1 + self.is_complex)
+
+        def fields(xp: ModuleType, x: Any, jets: Jets, constants: Constants, data: Any) -> list[jax.Array]:
+            return [self.shown(x, sum((sites == at) * site[value] for at, site in enumerate(jets)))]
+
+        return JetRegion(
+            name="",
+            role="observation",
+            terms={"": self.outputs},
+            box=self.box,
+            data={},
+            operators=(value,),
+            sites=tuple(functools.partial(self._seen_by, axes) for axes in kinds),
+            residual=fields,
+        )
 
     def identity(self) -> str:
         """Text that differs between problems, so that one's checkpoint is not taken for another's."""
@@ -124,12 +168,15 @@ class System(abc.ABC):
         """`outputs(x)`, but each field sees the middle of any coordinate that it does not depend on."""
         result = None
         for axes in dict.fromkeys(self.axes):
-            seen = np.isin(np.arange(len(self.box)), axes)
-            found = outputs(x if seen.all() else jnp.where(seen, x, self.box.mean(1).astype(x.dtype)))
+            found = outputs(self._seen_by(axes, jnp, x))
             mine = np.repeat([own == axes for own in self.axes], 1 + self.is_complex)
             result = found if result is None else jnp.where(mine, found, result)
         assert result is not None
         return result
+
+    def _seen_by(self, axes: tuple[int, ...], xp: ModuleType, x: Any) -> Any:
+        seen = np.isin(np.arange(len(self.box)), axes)
+        return x if seen.all() else xp.where(seen, x, self.box.mean(1).astype(x.dtype))
 
 
 def as_reals(values: jax.Array) -> jax.Array:

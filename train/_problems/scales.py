@@ -16,7 +16,7 @@ import numpy as np
 
 from pinnion.runtime import PinnionError
 
-from .regions import FunctionRegion, JetRegion, Region, Scales, System
+from .regions import FunctionRegion, JetRegion, Region, Scales, System, of_constant
 
 SAMPLES = 64
 Probe = Callable[[np.ndarray, np.ndarray], np.ndarray]  # (offset, amplitude) -> residuals, (samples, width)
@@ -33,12 +33,20 @@ def estimate(system: System) -> Scales:
     return Scales(offset, amplitude, residuals)
 
 
+def around(system: System, offset: np.ndarray, amplitude: np.ndarray) -> Scales:
+    """For fields whose sizes are known."""
+    with np.errstate(all="ignore"):
+        return Scales(
+            offset, amplitude, {r.name: _residual_scale(_probe(system, r), offset, amplitude) for r in system.regions}
+        )
+
+
 def _probe(system: System, region: Region) -> Probe:
     """Residuals for fields that are `offset + amplitude * sin(k . x + phase)`, with another k at each point."""
     random = np.random.default_rng(0)
     size, outputs = len(system.box), system.outputs
     if region.points is None:
-        rows, x = np.arange(0), region.uniform(random, SAMPLES)
+        rows, x = np.zeros(SAMPLES, int), region.uniform(random, SAMPLES)
     else:
         rows = np.linspace(0, len(region.points) - 1, SAMPLES).round().astype(int)
         x = region.points[rows]
@@ -73,11 +81,11 @@ def _probe(system: System, region: Region) -> Probe:
         }
         for angle in angles
     ]
-    of_constant = {operator: sum(c for index, c in operator if not any(index)) for operator in region.operators}
 
     def evaluate(offset: np.ndarray, amplitude: np.ndarray) -> np.ndarray:
-        jets = [{op: of_constant[op] * offset + amplitude * wave for op, wave in site.items()} for site in waves]
-        found = np.stack([np.broadcast_to(part, SAMPLES) for part in region.residual(np, x, jets, constants, data)], 1)
+        jets = [{op: of_constant(op) * offset + amplitude * wave for op, wave in site.items()} for site in waves]
+        parts = region.residual(np, x, jets, constants, data)
+        found = np.column_stack([part if np.ndim(part) else np.full(SAMPLES, part) for part in parts])
         if np.iscomplexobj(found):
             raise PinnionError(f"{' or '.join(region.terms)} is complex, but the problem is real. Write it with sp.I.")
         return found

@@ -19,13 +19,14 @@ from pinnion.runtime import PinnionError
 from pinnion.runtime.format.manifest import Array
 from pinnion.runtime.format.slots import OPTIMIZER
 from pinnion.train._geometry.points import Adaptive, Random, Sampler, Sobol
-from pinnion.train._networks.ansatz import Ansatz
+from pinnion.train._networks.ansatz import OFFSET, Ansatz
 from pinnion.train._networks.networks import MLP, count_weights, differentiate
 from pinnion.train._optimisers import adaptation
 from pinnion.train._optimisers.gauss_newton import GaussNewton
 from pinnion.train._optimisers.methods import SUMS, Method, Optax
-from pinnion.train._optimisers.objective import DATA, KEY, POINTS, WEIGHTS, Objective
+from pinnion.train._optimisers.objective import DATA, KEY, POINTS, WEIGHTS, Group, Objective, Tile
 from pinnion.train._problems.derivatives import Index
+from pinnion.train._problems.initial import InitialValue
 from pinnion.train._problems.regions import INTERIOR, Region, System, check_points, count, numbers
 
 from .limits import require_room
@@ -91,16 +92,17 @@ class Formulation:
         balance: int | None = None,
         batch: int | None = None,
         scaling: bool = True,
+        framed: bool = False,
     ) -> None:
         if not isinstance(problem, System):
             raise PinnionError(f"The problem must be a train.Problem or a train.ODE, not {problem!r:.60}.")
         self.problem, self.phases = problem, _phases(optimizer)
         self.notes: list[str] = []
         with jax.enable_x64():
-            network = MLP() if network is None else network
+            self.network = network = MLP() if network is None else network
             seed = count(seed, "`seed`", least=0)
             self._require_room(network, points, _precision(dtype), batch)
-            self.ansatz = ansatz = Ansatz(problem, network, _precision(dtype), scaling, seed)
+            self.ansatz = ansatz = Ansatz(problem, network, _precision(dtype), scaling, seed, framed)
             self.state = ansatz.state | _weights(problem, weights or {}, ansatz.dtype)
             self.state[KEY] = np.random.SeedSequence(seed).generate_state(1)[0, ...]
             self._place_points(points, np.random.default_rng([seed, 1]))
@@ -123,15 +125,18 @@ class Formulation:
                 )
             own = check_points(points, INTERIOR, problem)
             points = Sobol(len(own))
-        self._sampler: Sampler = points
+        self.sampler: Sampler = points
         self.drawn: list[Region] = []  # the regions whose points are ours to choose
         for region in problem.regions:
             found = own if own is not None and region.name == INTERIOR else region.points
             if found is None:
                 found = points.draw(region.box, random, region.name == INTERIOR)
-                self.drawn += [region] if np.ptp(region.box, axis=1).any() else []
+                self.drawn += [region] if np.ptp(region.box, axis=1).any() and not region.data else []
             self.state[POINTS + region.name] = self.ansatz.cast(found)
-            self.state |= {f"{DATA}{region.name}/{key}": self.ansatz.cast(v) for key, v in region.data.items()}
+            for key, rows in region.data.items():
+                self.state[f"{DATA}{region.name}/{key}"] = self.ansatz.cast(
+                    np.resize(rows, (len(found), *rows.shape[1:]))
+                )
 
     def _default_points(self, weights: int) -> Sampler:
         coordinates = len(self.problem.coordinates)
@@ -173,12 +178,12 @@ class Formulation:
         return Entry({}, stages, "report", reports=("loss", *self.problem.terms), loops=loops)
 
     def _resampling(self, method: Method, objective: Objective) -> list[Stage]:
-        sampler = self._sampler
+        sampler = self.sampler
         if isinstance(sampler, Random) and self.drawn:
             every = int(method._stochastic) if sampler.every is None else sampler.every
-            return adaptation.draw(self.drawn, every) if every else []
+            return adaptation.draw(self.ansatz, self.drawn, every) if every else []
         if isinstance(sampler, Adaptive) and self._interior in self.drawn:
-            return adaptation.adapt(objective, self._interior, sampler.every or method._adapt_every)
+            return adaptation.adapt(objective, self.drawn, sampler.every or method._adapt_every)
         return []
 
     @property
@@ -199,15 +204,32 @@ class Formulation:
         """The fields, or one derivative of them."""
 
         def fn(state: Arrays, x: jax.Array) -> Any:
-            outputs = functools.partial(self.ansatz.outputs, self.ansatz.weights(state))
+            outputs = functools.partial(self.ansatz.at(state).outputs, self.ansatz.weights(state))
             return self.problem.present(differentiate(outputs, index)(x))
 
         return fn
 
+    def handover(self, marching: InitialValue, before: Arrays, state: Arrays) -> Arrays:
+        """The changes to a slab's `state` that make it start where the slab `before` it ends."""
+        ansatz, variables = self.ansatz.at(before), self.ansatz.variables(before)
+        end = ansatz.box[marching.axis, 1]
+        if self.problem.held:
+            return {OFFSET: ansatz.outputs(ansatz.weights(before), end.reshape(1, 1))[0]}
+        changes = {}
+        for region in marching.starts:
+            x = jnp.where(np.arange(len(ansatz.box)) == marching.axis, end, state[POINTS + region.name])
+            name = f"{DATA}{region.name}/values"
+            tile = Tile(x, jnp.ones((len(x), 1), bool), 0 * state[name], [{"values": jnp.zeros_like(state[name])}])
+            found = Group(self.ansatz, [region], [len(x)]).residuals(before, variables, tile)
+            changes[name] = found * ansatz.scales.residuals[region.name]
+        return changes
+
     def residual(self) -> RowFunction | None:
         """The size of the equations' dimensionless residual, if they hold throughout the box."""
-        objective, interior = self._objective(Optax(None)), self._interior
-        return None if interior is None else lambda state, x: jnp.sqrt(objective.squares(state, interior, x))
+        if (interior := self._interior) is None:
+            return None
+        group = self._objective(Optax(None)).group_of(interior)
+        return lambda state, x: jnp.sqrt(group.squares(state, x, np.array([r is interior for r in group.regions])))
 
     def entry(self, name: str, fn: RowFunction, rows: int | None = None) -> dict[str, Entry]:
         """An entry point for any number of points, or for exactly `rows`, which compiles sooner."""

@@ -1,0 +1,156 @@
+"""A problem's terms, linearised about a trained network.
+
+This is JAX on the host's CPU and shares no compiled code with training, so the estimate also checks the compiler.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import sparse
+
+from pinnion.export.program.jaxprs import quick_options
+from pinnion.runtime.format.slots import OPTIMIZER, TRAINING
+from pinnion.train._networks.ansatz import RESIDUAL_SCALES, Ansatz
+from pinnion.train._problems.regions import FunctionRegion, JetRegion, Region
+
+from .bases import Basis, Waves
+
+State = Mapping[str, np.ndarray]
+
+
+class Rows(NamedTuple):
+    """A region's residuals, point after point, and how they change with the error.
+
+    The error is the coefficients of a basis for each output, in units of its amplitude, and then the unknowns.
+    """
+
+    residuals: np.ndarray
+    matrix: Any  # dense for `Waves`, and otherwise sparse
+
+
+class Linearised:
+    def __init__(self, ansatz: Ansatz) -> None:
+        self.ansatz, system = ansatz, ansatz.system
+        self.values = system.values()
+        regions = [r for r in (*system.regions, *system.held, self.values) if isinstance(r, JetRegion)]
+        self._operators = sorted({operator for region in regions for operator in region.operators})
+        self.order = max(sum(index) for operator in self._operators for index, _ in operator)
+        self.unknowns = sum(value.size * (1 + np.iscomplexobj(value)) for value in system.unknowns.values())
+        self._chunk = 128 if len(system.box) == 1 else 512
+        self._jets = self._compiled(self._trace_jets)
+        self._slopes = functools.cache(lambda region: self._compiled(functools.partial(self._trace_slopes, region)))
+        self._on_waves = functools.cache(lambda region: self._compiled(functools.partial(self._trace_waves, region)))
+
+    def rows(self, state: State, region: Region, basis: Basis, x: np.ndarray, data: State | None = None) -> Rows:
+        """With no `data`, a region that has some gets zeros."""
+        amplitude = self.ansatz.at(state).scales.amplitude
+        if isinstance(region, FunctionRegion):
+            assert isinstance(basis, Waves)
+            found, of_waves, of_unknowns = self._on_waves(region)(
+                (_read(state), basis.frequencies, basis.phases), (x, data or {})
+            )
+            parts = [(of_waves * amplitude[:, None]).reshape(found.size, -1), of_unknowns.reshape(found.size, -1)]
+            return Rows(found.ravel().astype(float), np.hstack(parts).astype(float))
+        assert isinstance(region, JetRegion)
+        found, of_jets, of_unknowns = self.slopes(state, region, x, data)
+        blocks = []
+        for site, slopes in zip(region.sites, of_jets * amplitude, strict=True):
+            columns, values = basis.at(site(np, x), region.operators)
+            residual, output = np.nonzero(slopes.any((0, 1)))
+            entries = np.einsum("onp,onl->npl", slopes[:, :, residual, output], values)
+            if isinstance(basis, Waves):
+                blocks.append(np.zeros((*slopes.shape[1:], basis.size)))
+                blocks[-1][:, residual, output] = entries
+                blocks[-1] = blocks[-1].reshape(found.size, -1)
+            else:
+                counts = np.tile(np.bincount(residual, minlength=region.width), len(x)) * columns.shape[1]
+                places = (output[:, None] * basis.size + columns[:, None]).ravel(), np.append(0, counts.cumsum())
+                blocks.append(sparse.csr_array((entries.ravel(), *places), (found.size, len(amplitude) * basis.size)))
+        matrix = functools.reduce(lambda a, b: a + b, blocks)
+        if self.unknowns:
+            parts = [matrix, of_unknowns.reshape(found.size, -1)]
+            matrix = np.hstack(parts) if isinstance(basis, Waves) else sparse.hstack(parts, "csr")
+        return Rows(found.ravel().astype(float), matrix)
+
+    def slopes(self, state: State, region: JetRegion, x: np.ndarray, data: State | None = None) -> tuple[Any, ...]:
+        """The residuals (points, width); and their derivatives, by the jets and by the unknowns.
+
+        Those are (sites, operators, points, width, outputs) and (points, width, unknowns).
+        """
+        state, wanted = _read(state), [self._operators.index(operator) for operator in region.operators]
+        jets = self._jets(state, np.concatenate([site(np, x) for site in region.sites]))[:, wanted]
+        jets = np.stack(np.split(jets, len(region.sites)), 1)
+        data = data or {key: np.zeros((len(x), *rows.shape[1:])) for key, rows in region.data.items()}
+        found, of_jets, of_unknowns = self._slopes(region)(state, (x, jets, data))
+        return found, of_jets.transpose(2, 3, 0, 1, 4).astype(float), of_unknowns
+
+    def _compiled(self, fn: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+        """For any number of rows in the second argument."""
+        compiled, chunk = jax.jit(fn, compiler_options=quick_options()), self._chunk
+
+        def call(fixed: Any, rows: Any) -> Any:
+            n = len(jax.tree.leaves(rows)[0])
+            with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+                fixed, rows = jax.device_put(fixed), jax.tree.map(self.ansatz.cast, rows)
+                chunks = np.minimum(np.arange(n + -n % chunk), n - 1).reshape(-1, chunk)
+                found = [compiled(fixed, jax.tree.map(lambda leaf, at=at: leaf[at], rows)) for at in chunks]
+            return jax.tree.map(lambda *parts: np.concatenate(parts)[:n], *found)
+
+        return call
+
+    def _trace_jets(self, state: Any, x: jax.Array) -> jax.Array:
+        ansatz = self.ansatz.at(state)
+        jets = ansatz.unscale(x, ansatz.network.jets(ansatz.weights(state), x, self._operators))
+        return jnp.stack([jets[operator] for operator in self._operators], 1)
+
+    def _constants(self, state: Any, nudge: jax.Array) -> Any:
+        """`nudge` is added to the unknowns' real numbers."""
+        constants = dict(self.ansatz.constants(state, self.ansatz.variables(state)))
+        for name, value in self.ansatz.system.unknowns.items():
+            own, nudge = jnp.split(nudge, [value.size * (1 + np.iscomplexobj(value))])
+            own = jax.lax.complex(own[0::2], own[1::2]) if np.iscomplexobj(value) else own
+            constants[name] = constants[name] + own.reshape(value.shape)
+        return constants
+
+    def _trace_slopes(self, region: JetRegion, state: Any, rows: Any) -> Any:
+        def residual(jets: jax.Array, nudge: jax.Array, x: jax.Array, data: Any) -> Any:
+            by_site = [dict(zip(region.operators, site, strict=True)) for site in jets]
+            parts = region.residual(jnp, x, by_site, self._constants(state, nudge), data)
+            return (jnp.concatenate([jnp.ravel(part) for part in parts]).astype(x.dtype),) * 2
+
+        def at_point(x: jax.Array, jets: jax.Array, data: Any) -> Any:
+            slopes, found = jax.jacrev(residual, (0, 1), has_aux=True)(jets, jnp.zeros(self.unknowns, x.dtype), x, data)
+            return found, *slopes
+
+        return jax.vmap(at_point)(*rows)
+
+    def _trace_waves(self, region: FunctionRegion, fixed: Any, rows: Any) -> Any:
+        state, frequencies, phases = fixed
+        ansatz = self.ansatz.at(state)
+
+        def residual(coefficients: jax.Array, nudge: jax.Array, x: jax.Array, data: Any) -> Any:
+            def waves(at: jax.Array) -> jax.Array:
+                return coefficients @ jnp.sin(frequencies @ at + phases).astype(x.dtype)
+
+            def outputs(at: jax.Array) -> jax.Array:
+                return ansatz.outputs(ansatz.weights(state), at[None])[0] + ansatz.system.at_own_axes(waves, at)
+
+            return (region.residual(outputs, x, self._constants(state, nudge), data).astype(x.dtype),) * 2
+
+        def at_point(x: jax.Array, data: Any) -> Any:
+            zeros = jnp.zeros((ansatz.system.outputs, len(phases)), x.dtype), jnp.zeros(self.unknowns, x.dtype)
+            slopes, found = jax.jacrev(residual, (0, 1), has_aux=True)(*zeros, x, data)
+            return found, *slopes
+
+        return jax.vmap(at_point)(*rows)
+
+
+def _read(state: State) -> State:
+    """What the residuals depend on."""
+    return {k: v for k, v in state.items() if k.startswith(RESIDUAL_SCALES) or not k.startswith((TRAINING, OPTIMIZER))}
