@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .format.verdict import stated_error
 from .support.errors import PinnionError
 
 if TYPE_CHECKING:
@@ -27,17 +28,17 @@ def plot(model: Model, path: str | os.PathLike[str] | None = None) -> Any:
     if "step" not in model.manifest.entries:
         raise PinnionError(f"'{model.manifest.name}' does not train, so it has no solution or history to draw.")
     residual = functools.partial(model.call, "residual") if "residual" in model.manifest.entries else None
-    return draw(model, model, residual, path)
+    return draw(model.manifest.metadata, model.state, model.history, model, residual, path)
 
 
-def draw(model: Model, fields: AtPoints, residual: AtPoints | None, path: str | os.PathLike[str] | None) -> Any:
+def draw(metadata: Mapping[str, Any], state: Mapping[str, np.ndarray], history: Mapping[str, np.ndarray], fields: AtPoints, residual: AtPoints | None, path: str | os.PathLike[str] | None) -> Any:
     try:
         from matplotlib import pyplot
         from matplotlib.figure import Figure
     except ImportError:
         raise PinnionError("Plotting needs Matplotlib: pip install matplotlib.") from None
 
-    domain = _Domain(model) if "domain" in model.manifest.metadata else None
+    domain = _Domain(metadata, state) if "domain" in metadata else None
     panels = domain.panels(fields, residual) if domain else []
     columns = min(len(panels) + 1, 3 if len(panels) != 3 else 2)
     rows = math.ceil((len(panels) + 1) / columns)
@@ -46,7 +47,9 @@ def draw(model: Model, fields: AtPoints, residual: AtPoints | None, path: str | 
     for at, (title, curves) in enumerate(panels, 1):
         assert domain is not None
         domain.show(figure.add_subplot(rows, columns, at), title, curves)
-    _show_history(figure.add_subplot(rows, columns, len(panels) + 1), model.history)
+    _show_history(figure.add_subplot(rows, columns, len(panels) + 1), history)
+    if stated := stated_error(metadata, state):
+        figure.suptitle(stated)
     if path is not None:
         try:
             figure.savefig(path, dpi=110)
@@ -58,13 +61,12 @@ def draw(model: Model, fields: AtPoints, residual: AtPoints | None, path: str | 
 class _Domain:
     """The first two coordinates are drawn. Any others are held at their middles, or are hidden in the user's points."""
 
-    def __init__(self, model: Model) -> None:
-        metadata = model.manifest.metadata
-        self._model, self._names, self._box = model, metadata["coordinates"], np.array(metadata["domain"])
+    def __init__(self, metadata: Mapping[str, Any], state: Mapping[str, np.ndarray]) -> None:
+        self._field, self._names, self._box = metadata["fields"][0], metadata["coordinates"], np.array(metadata["domain"])
         self._scattered = "geometry" in metadata and len(self._box) > 1
         self._where = ""
         if self._scattered:
-            self._x = model.state[metadata["geometry"]]
+            self._x = state[metadata["geometry"]]
             return
         side = _LINE_POINTS if len(self._box) == 1 else _SIDE_POINTS
         axes = [np.linspace(low, high, side) for low, high in self._box[:2]] + [ends.mean() for ends in self._box[2:]]
@@ -75,7 +77,7 @@ class _Domain:
     def panels(self, evaluate: AtPoints, residual: AtPoints | None) -> list[tuple[str, dict[str, np.ndarray]]]:
         """Each panel's title, and its values by label."""
         found = evaluate(self._x)
-        fields = found if isinstance(found, dict) else {self._model.manifest.metadata["fields"][0]: found}
+        fields = found if isinstance(found, dict) else {self._field: found}
         panels = []
         for name, values in fields.items():
             labels = [name + (str(list(index)) if index else "") for index in np.ndindex(values.shape[1:])]

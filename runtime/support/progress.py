@@ -82,7 +82,7 @@ class TrainingProgress(Progress):
         super().__init__("training", quiet=quiet)
         self._first, self._steps, self._seconds = first, steps, seconds
 
-    def __call__(self, step: int, losses: Mapping[str, float]) -> None:
+    def __call__(self, step: int, losses: Mapping[str, float], place: str = "") -> None:
         elapsed = max(time.monotonic() - self._start, 1e-9)
         rate = max(step - self._first, 1) / elapsed
         parts = [f"step {step}", f"{rate:.3g} steps/s" if rate < 1000 else f"{rate:.0f} steps/s"]
@@ -91,7 +91,7 @@ class TrainingProgress(Progress):
             parts.append(f"{duration((self._first + self._steps - step) / rate)} left")
         elif self._seconds is not None:
             parts.append(f"at most {duration(self._seconds - elapsed)} left")
-        self.update(", ".join([*parts, *(f"{name} {value:.3g}" for name, value in losses.items())]))
+        self.update(", ".join([*filter(None, [place]), *parts, *(f"{name} {value:.3g}" for name, value in losses.items())]))
 
 
 def duration(seconds: float) -> str:

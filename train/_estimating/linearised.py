@@ -6,7 +6,7 @@ This is JAX on the host's CPU and shares no compiled code with training, so the 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -35,10 +35,10 @@ class Rows(NamedTuple):
 
 
 class Linearised:
-    def __init__(self, ansatz: Ansatz) -> None:
+    def __init__(self, ansatz: Ansatz, held: Sequence[JetRegion]) -> None:
         self.ansatz, system = ansatz, ansatz.system
         self.values = system.values()
-        regions = [r for r in (*system.regions, *system.held, self.values) if isinstance(r, JetRegion)]
+        regions = [r for r in (*system.regions, *held, self.values) if isinstance(r, JetRegion)]
         self._operators = sorted({operator for region in regions for operator in region.operators})
         self.order = max(sum(index) for operator in self._operators for index, _ in operator)
         self.unknowns = sum(value.size * (1 + np.iscomplexobj(value)) for value in system.unknowns.values())
@@ -89,6 +89,10 @@ class Linearised:
         data = data or {key: np.zeros((len(x), *rows.shape[1:])) for key, rows in region.data.items()}
         found, of_jets, of_unknowns = self._slopes(region)(state, (x, jets, data))
         return found, of_jets.transpose(2, 3, 0, 1, 4).astype(float), of_unknowns
+
+    def outputs(self, state: State, x: np.ndarray) -> np.ndarray:
+        """The real outputs, (points, outputs)."""
+        return self._jets(_read(state), x)[:, self._operators.index(self.values.operators[0])].astype(float)
 
     def _compiled(self, fn: Callable[..., Any]) -> Callable[[Any, Any], Any]:
         """For any number of rows in the second argument."""

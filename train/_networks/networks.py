@@ -82,6 +82,7 @@ class Network(abc.ABC):
 
     weights: dict[str, np.ndarray]
     identity: str  # what, beside their shapes, gives the weights their meaning
+    is_adjustable = False  # whether it has `with_inputs` and `with_outputs`
     periodic: tuple[int, ...] = ()  # the coordinates along which it is periodic, whatever its weights
 
     def __init__(self, middle: Any, radius: Any) -> None:
@@ -102,13 +103,23 @@ class Network(abc.ABC):
             for operator in operators
         }
 
-    def with_input(self, weights: Stored, axis: int, gain: float, shift: float) -> Stored:
-        """Weights that give at the scaled coordinate z what these do at gain * z + shift; or else these."""
-        return weights
+    def with_inputs(self, weights: Stored, gains: Any, shifts: Any) -> Stored:
+        """Weights that give at the scaled coordinates z what these do at gains * z + shifts."""
+        raise NotImplementedError
 
     def with_outputs(self, weights: Stored, gain: np.ndarray, shift: np.ndarray) -> Stored:
-        """Weights that give gain * outputs + shift; or else these."""
+        """Weights that give gain * outputs + shift."""
+        raise NotImplementedError
+
+    def inheriting(self, weights: Stored) -> Stored:
+        """Weights with which it gives what a network like it, and no wider, gives with these."""
         return weights
+
+    def can_inherit(self, other: Network) -> bool:
+        ours, theirs = ({name: array.shape for name, array in n.weights.items()} for n in (self, other))
+        if self.identity != other.identity or ours.keys() != theirs.keys():
+            return False
+        return ours == theirs or (isinstance(self, Perceptron) and all(ours[name] >= theirs[name] for name in ours))
 
     def is_piecewise_linear(self, weights: Weights) -> bool:
         """Whether it has kinks, and nothing that curves."""
@@ -156,7 +167,7 @@ class Perceptron(Network):
 
     def __init__(self, mlp: MLP, system: System, middle: np.ndarray, radius: np.ndarray, seed: int) -> None:
         super().__init__(middle, radius)
-        self._mlp, size = mlp, len(middle)
+        self._mlp, self.is_adjustable, size = mlp, not mlp.fourier, len(middle)
         names = _periodic(mlp)
         if stray := sorted(set(names) - set(system.coordinates)):
             raise PinnionError(f"`periodic` names {stray[0]}, which is in no domain: {', '.join(system.coordinates)}.")
@@ -212,13 +223,17 @@ class Perceptron(Network):
 
         return jets, gradients
 
-    def with_input(self, weights: Stored, axis: int, gain: float, shift: float) -> Stored:
-        kernel, row = weights["layer_0/kernel"], np.append(self._plain[axis], 0 * self._phases)
-        moved = {
-            "kernel": kernel * (1 + (gain - 1) * row[:, None]),
-            "bias": weights["layer_0/bias"] + shift * row @ kernel,
-        }
-        return {**weights, **{f"layer_0/{name}": array for name, array in moved.items()}}
+    def with_inputs(self, weights: Stored, gains: Any, shifts: Any) -> Stored:
+        kernel, rows = weights["layer_0/kernel"], np.pad(self._plain, ((0, 0), (0, len(self._phases))))
+        stretched = kernel * (1 + (np.subtract(gains, 1) @ rows)[:, None])
+        return {**weights, "layer_0/kernel": stretched, "layer_0/bias": weights["layer_0/bias"] + shifts @ rows @ kernel}
+
+    def inheriting(self, weights: Stored) -> Stored:
+        found = {name: array.copy() for name, array in self.weights.items()}
+        for name, old in weights.items():
+            found[name][..., : old.shape[-1]] = 0  # the new units do not yet reach the old ones
+            found[name][tuple(map(slice, old.shape))] = old
+        return found
 
     def with_outputs(self, weights: Stored, gain: np.ndarray, shift: np.ndarray) -> Stored:
         if self._mlp.complex_weights:

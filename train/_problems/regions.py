@@ -108,11 +108,12 @@ class System(abc.ABC):
     is_complex: bool
     regions: list[Region]
     held: Sequence[JetRegion] = ()  # initial conditions that need no training: the outputs start at their offsets
+    _all_terms: tuple[str, ...] = ()  # if some have no region, because they hold whatever the weights
 
     @property
     def terms(self) -> tuple[str, ...]:
         """The names of the residual terms, as losses and weights use them."""
-        return tuple(name for region in self.regions for name in region.terms)
+        return self._all_terms or tuple(name for region in self.regions for name in region.terms)
 
     @property
     def outputs(self) -> int:
@@ -125,7 +126,13 @@ class System(abc.ABC):
         part.box, part.regions = box, [dataclasses.replace(r, box=r.box_within(self.box, box)) for r in self.regions]
         return part
 
-    def shown(self, x: jax.Array, outputs: jax.Array) -> jax.Array:
+    def without(self, met: Sequence[Region]) -> Self:
+        """For a network that meets some conditions by itself. Their losses are reported as 0."""
+        rest = copy.copy(self)
+        rest._all_terms, rest.regions = self.terms, [region for region in self.regions if region not in met]
+        return rest
+
+    def shown(self, x: jax.Array, outputs: jax.Array, constants: Constants) -> jax.Array:
         """The fields' real parts, from the outputs at the points `x`."""
         return outputs
 
@@ -135,7 +142,7 @@ class System(abc.ABC):
         sites = np.repeat([kinds.index(axes) for axes in self.axes], 1 + self.is_complex)
 
         def fields(xp: ModuleType, x: Any, jets: Jets, constants: Constants, data: Any) -> list[jax.Array]:
-            return [self.shown(x, sum((sites == at) * site[value] for at, site in enumerate(jets)))]
+            return [self.shown(x, sum((sites == at) * site[value] for at, site in enumerate(jets)), constants)]
 
         return JetRegion(
             name="",

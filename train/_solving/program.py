@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 import functools
 import hashlib
@@ -76,7 +77,43 @@ class Phase:
     until: int | None
 
 
-class Formulation:
+class Programs(abc.ABC):
+    """What makes the programs that train and evaluate a solution."""
+
+    problem: System
+    dtype: np.dtype
+    state: dict[str, np.ndarray]
+
+    @abc.abstractmethod
+    def training(self) -> dict[str, Entry]:
+        """The entry points "step"; and "losses", which is the loss and each term's, with no step taken."""
+
+    @abc.abstractmethod
+    def fields(self, index: Index = ()) -> RowFunction:
+        """The fields, or one derivative of them."""
+
+    @abc.abstractmethod
+    def residual(self) -> RowFunction | None:
+        """The size of the equations' dimensionless residual, if they hold throughout the box."""
+
+    @abc.abstractmethod
+    def program(self, entries: Mapping[str, Entry], state: Mapping[str, np.ndarray] | None = None) -> Program: ...
+
+    def entry(self, name: str, fn: RowFunction, rows: int | None = None) -> dict[str, Entry]:
+        """An entry point for any number of points, or for exactly `rows`, which compiles sooner."""
+        shape, dtype = (len(self.problem.coordinates),), self.dtype.name
+        x = Array(shape, dtype, rows=True) if rows is None else Array((rows, *shape), dtype)
+        entry = row_entries(fn, {"x": x}, False, self.state)["predict"]
+        return {name: dataclasses.replace(entry, stages=[dataclasses.replace(entry.stages[0], name=name)])}
+
+    def whole(self, derivatives: bool, state: Mapping[str, np.ndarray] | None = None) -> Program:
+        x = Array((len(self.problem.coordinates),), self.dtype.name, rows=True)
+        entries = row_entries(self.fields(), {"x": x}, derivatives, self.state) | self.training()
+        residual = self.residual()
+        return self.program(entries | (self.entry("residual", residual) if residual else {}), state)
+
+
+class Formulation(Programs):
     """A problem with every choice made: its state, and each of its entry points. See `program`."""
 
     def __init__(
@@ -103,6 +140,7 @@ class Formulation:
             seed = count(seed, "`seed`", least=0)
             self._require_room(network, points, _precision(dtype), batch)
             self.ansatz = ansatz = Ansatz(problem, network, _precision(dtype), scaling, seed, framed)
+            self.dtype = ansatz.dtype
             self.state = ansatz.state | _weights(problem, weights or {}, ansatz.dtype)
             self.state[KEY] = np.random.SeedSequence(seed).generate_state(1)[0, ...]
             self._place_points(points, np.random.default_rng([seed, 1]))
@@ -111,13 +149,13 @@ class Formulation:
 
     def _require_room(self, network: Any, points: Any, dtype: np.dtype, batch: int | None) -> None:
         weights = count_weights(network, self.problem)
-        points = self._default_points(weights) if points is None else points
+        points = self.default_points(weights) if points is None else points
         require_room(self.problem, weights, points, [phase.method for phase in self.phases], dtype, batch)
 
     def _place_points(self, points: Any, random: np.random.Generator) -> None:
         problem, own = self.problem, None
         if points is None:
-            points = self._default_points(self.ansatz.size)
+            points = self.default_points(self.ansatz.size)
         elif not isinstance(points, Sampler):
             if np.ndim(points) == 0:
                 raise PinnionError(
@@ -138,7 +176,7 @@ class Formulation:
                     np.resize(rows, (len(found), *rows.shape[1:]))
                 )
 
-    def _default_points(self, weights: int) -> Sampler:
+    def default_points(self, weights: int) -> Random | Adaptive:
         coordinates = len(self.problem.coordinates)
         n = min(256 * 4 ** (coordinates - 1), 2048)
         if self.phases[-1].method._stochastic:
@@ -190,22 +228,32 @@ class Formulation:
     def _interior(self) -> Region | None:
         return next((region for region in self.problem.regions if region.name == INTERIOR), None)
 
+    @property
+    def given(self) -> list[Region]:
+        """The regions whose points are the user's own."""
+        return [r for r in self.problem.regions if r.points is not None or (r is self._interior and r not in self.drawn)]
+
+    @property
+    def adapted(self) -> list[str]:
+        """The state that holds points which training moves to the residual."""
+        return [POINTS + region.name for region in self.drawn if isinstance(self.sampler, Adaptive)]
+
+    def losses(self, call: StageCall, shared: bool = True) -> jax.Array:
+        return self._objective(self.phases[-1].method).value(call, self.ansatz.variables(call.state), shared=shared)
+
     def training(self) -> dict[str, Entry]:
-        """ "step"; and "losses", which is the loss and each term's, over all the points, with no step taken."""
-        objective = self._objective(self.phases[-1].method)
-
-        def losses(call: StageCall) -> tuple[Arrays, Arrays]:
-            return {SUMS: objective.value(call, self.ansatz.variables(call.state))}, {}
-
-        stage = self._sums or Stage("losses", losses, "split")
+        stage = self._sums or Stage("losses", lambda call: ({SUMS: self.losses(call)}, {}), "split")
         return {"step": self._step, "losses": Entry({}, [stage], outputs=[SUMS])}
 
     def fields(self, index: Index = ()) -> RowFunction:
-        """The fields, or one derivative of them."""
-
         def fn(state: Arrays, x: jax.Array) -> Any:
-            outputs = functools.partial(self.ansatz.at(state).outputs, self.ansatz.weights(state))
-            return self.problem.present(differentiate(outputs, index)(x))
+            ansatz = self.ansatz.at(state)
+            constants = ansatz.constants(state, ansatz.variables(state))
+
+            def shown(x: jax.Array) -> jax.Array:
+                return self.problem.shown(x, ansatz.outputs(ansatz.weights(state), x), constants)
+
+            return self.problem.present(differentiate(shown, index)(x))
 
         return fn
 
@@ -225,18 +273,10 @@ class Formulation:
         return changes
 
     def residual(self) -> RowFunction | None:
-        """The size of the equations' dimensionless residual, if they hold throughout the box."""
         if (interior := self._interior) is None:
             return None
         group = self._objective(Optax(None)).group_of(interior)
         return lambda state, x: jnp.sqrt(group.squares(state, x, np.array([r is interior for r in group.regions])))
-
-    def entry(self, name: str, fn: RowFunction, rows: int | None = None) -> dict[str, Entry]:
-        """An entry point for any number of points, or for exactly `rows`, which compiles sooner."""
-        shape, dtype = (len(self.problem.coordinates),), self.ansatz.dtype.name
-        x = Array(shape, dtype, rows=True) if rows is None else Array((rows, *shape), dtype)
-        entry = row_entries(fn, {"x": x}, False, self.state)["predict"]
-        return {name: dataclasses.replace(entry, stages=[dataclasses.replace(entry.stages[0], name=name)])}
 
     def program(self, entries: Mapping[str, Entry], state: Mapping[str, np.ndarray] | None = None) -> Program:
         problem, scales = self.problem, self.ansatz.scales
@@ -256,12 +296,6 @@ class Formulation:
         ).hexdigest()
         examples = {"x": self.state[POINTS + equations.name]}
         return Program(dict(self.state if state is None else state), entries, identity, metadata, examples=examples)
-
-    def whole(self, derivatives: bool, state: Mapping[str, np.ndarray] | None = None) -> Program:
-        x = Array((len(self.problem.coordinates),), self.ansatz.dtype.name, rows=True)
-        entries = row_entries(self.fields(), {"x": x}, derivatives, self.state) | self.training()
-        residual = self.residual()
-        return self.program(entries | (self.entry("residual", residual) if residual else {}), state)
 
 
 def _phases(optimizer: Any) -> list[Phase]:

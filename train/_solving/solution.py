@@ -2,37 +2,31 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 import os
-import shutil
-import statistics
-import tempfile
-import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import numpy as np
 
-from pinnion import export, runtime
-from pinnion.export.for_device import build_for_device
-from pinnion.export.program.stages import Program
+from pinnion import export
 from pinnion.runtime import Model, PinnionError
+from pinnion.runtime.format.history import unpack
+from pinnion.runtime.format.manifest import HISTORY, STEP
 from pinnion.runtime.format.slots import OPTIMIZER
+from pinnion.runtime.format.verdict import VERDICT, verdict
 from pinnion.runtime.plot import draw
-from pinnion.runtime.support.processor import allowed_cores
-from pinnion.train._networks.ansatz import UNKNOWNS
-from pinnion.train._optimisers.objective import POINTS
-from pinnion.train._problems.regions import count
+from pinnion.train._networks.ansatz import BOX, UNKNOWNS
 
-from .program import Formulation, RowFunction
-
-Reason = Literal["converged", "stalled", "seconds", "steps", "callback"]
-
-FIELDS = "fields"  # the entry point of a solution's model that evaluates it
-HELD_OUT_POINTS = 2000
+from .advice import doubt
+from .attempt import FIELDS, Attempt, State
+from .budget import Budget
+from .program import Programs, RowFunction
+from .slabs import Slabs
 
 _MESSAGES = {
     "converged": "The loss fell as far as is useful.",
@@ -43,84 +37,112 @@ _MESSAGES = {
 }
 
 
-class ModelBuilder:
-    """Builds programs for one device, each in a folder that lasts as long as its model."""
-
-    def __init__(self, device: str, threads: int | None) -> None:
-        self._device, self._threads = device, allowed_cores() if threads is None else count(threads, "`threads`")
-        self.rows = 1024 if str(device).startswith("cpu") else 16384  # in one call of an evaluator
-
-    def load(self, program: Program) -> Model:
-        folder = tempfile.mkdtemp(prefix="pinnion-")
-        try:
-            path = build_for_device(program, Path(folder, "solution"), self._device)
-            model = runtime.load(path, device=self._device, threads=self._threads)
-        except BaseException:
-            shutil.rmtree(folder)
-            raise
-        weakref.finalize(model, shutil.rmtree, folder, ignore_errors=True)
-        return model
-
-
 class Solution:
     """What `train.solve` gives. Call it with one array for each coordinate, by position or by name.
 
     Attributes:
-        reason: why training stopped: "converged", "stalled", "seconds", "steps" or "callback". `message` says more.
-        compile_seconds, seconds: the time spent before the first step, and in training.
-        model: the loaded training program. It can go on training, and the solution's values and losses follow it.
+        reason: why training stopped: "converged", "stalled", "seconds", "steps", "callback" or "blowup". `message` says
+            more.
+        tried: the remedies that `solve` tried after its first attempt.
+        compile_seconds, seconds: the time spent in training, and the rest, which is mostly compiling.
     """
 
-    def __init__(
-        self,
-        formulation: Formulation,
-        builder: ModelBuilder,
-        model: Model,
-        reason: Reason,
-        *,
-        compile_seconds: float,
-        seconds: float,
-    ) -> None:
-        self._formulation, self._builder, self.model = formulation, builder, model
-        self.reason, self.message = reason, _MESSAGES[reason]
-        self.compile_seconds, self.seconds = compile_seconds, seconds
-        self._evaluators: dict[Any, Model] = {(0,) * len(formulation.problem.coordinates): model}
+    def __init__(self, attempt: Attempt, budget: Budget, limit: float, elapsed: float) -> None:
+        assert attempt.reason is not None
+        trainer, formulation = attempt.trainer, attempt.trainer.formulation
+        self._attempt, self._limit, self._builder = attempt, limit, trainer.builder
+        self.reason, self.message = attempt.reason, attempt.shortfall or _MESSAGES[attempt.reason]
+        self.tried, self.compile_seconds, self.seconds = tuple(budget.tried), elapsed - budget.seconds, budget.seconds
+        self._record = budget.record(1 + len(formulation.problem.terms), trainer.untrained[HISTORY].dtype)
+        self._formulation: Programs = formulation
+        self._model: Model | None = None
+        self._evaluators: dict[Any, Model] = {}
+        if trainer.marching:
+            self._formulation = Slabs(formulation, trainer.marching, attempt.slabs)
+        else:
+            self._model = self._evaluators[(0,) * len(formulation.problem.coordinates)] = trainer.model
+            self._model.set_state(attempt.slabs[0] | (self._record if budget.tried else {}))
+        self._judged = self._state
+
+    @property
+    def model(self) -> Model:
+        """The loaded training program. It can go on training, and the solution's values, losses and error follow it."""
+        if self._model is None:
+            model = self._builder.load(self._formulation.program(self._formulation.training()))
+            model.set_state(self._record)
+            self._model = model
+        return self._model
+
+    @property
+    def error(self) -> float:
+        """An estimate of the worst field's relative L2 error. It is inf where it cannot be estimated."""
+        return self._now().error
+
+    @property
+    def success(self) -> bool:
+        """Whether `error` is within the tolerance, or 1e-3 if there was none. `solve` warns where it is not."""
+        return bool(self.error <= self._limit)
+
+    @property
+    def slabs(self) -> np.ndarray | None:
+        """The times at which its slabs start, and then that at which the last ends. None if it did not march."""
+        if (marching := self._attempt.trainer.marching) is None:
+            return None
+        ends = self._state[BOX][:, marching.axis]
+        return np.append(ends[:, 0], ends[-1, 1])
 
     @property
     def steps(self) -> int:
-        """How many training steps it has had."""
-        return self.model.steps
+        """How many training steps it has had, in all attempts."""
+        return int(self._state[STEP])
 
     @property
     def losses(self) -> dict[str, float]:
         """The loss, and each term's mean squared dimensionless residual, at the training points."""
-        return dict(zip(self.model.manifest.entries["step"].reports, self.model.call("losses").tolist(), strict=True))
+        return self._attempt.trainer.losses(self._slab_states())
 
     @property
     def held_out(self) -> dict[str, float]:
         """As `losses`, for each term whose points were not given, at points that training never saw."""
-        model, drawn = self.model, self._formulation.drawn
-        state, random = model.state, np.random.default_rng([int(model.steps), 2])
-        trained = {POINTS + region.name: state[POINTS + region.name] for region in drawn}
-        most, rounds = max(len(points) for name, points in state.items() if name.startswith(POINTS)), []
-        try:
-            for _ in range(math.ceil(HELD_OUT_POINTS / most)):
-                model.set_state({POINTS + r.name: r.uniform(random, len(trained[POINTS + r.name])) for r in drawn})
-                rounds.append(self.losses)
-        finally:
-            model.set_state(trained)
-        return {term: statistics.fmean(found[term] for found in rounds) for region in drawn for term in region.terms}
+        return self._attempt.trainer.held_out(self._slab_states())
 
     @property
     def history(self) -> dict[str, np.ndarray]:
         """The loss and each term's, at the steps under "step"."""
-        return self.model.history
+        return unpack(self._state[HISTORY], self.steps, ("loss", *self._formulation.problem.terms))
 
     @property
     def unknowns(self) -> dict[str, Any]:
         """The constants that were found, by name."""
-        found = {name: self.model.state[UNKNOWNS + name] for name in self._formulation.problem.unknowns}
-        return {name: value if value.ndim else value.item() for name, value in found.items()}
+        return {name: _plain(self._state[UNKNOWNS + name]) for name in self._formulation.problem.unknowns}
+
+    @property
+    def standard_errors(self) -> dict[str, Any]:
+        """Those of the `unknowns`: from the observations' misfit, and from what training has left undone."""
+        found, unknowns = self._now().estimate.standard_errors, self._formulation.problem.unknowns
+        return {name: _plain(found.get(name, np.full(guess.shape, np.inf))) for name, guess in unknowns.items()}
+
+    @property
+    def _state(self) -> State:
+        return self._formulation.state | self._record if self._model is None else self._model.state
+
+    def _slab_states(self) -> list[State]:
+        return self._formulation.unstacked(self._state) if isinstance(self._formulation, Slabs) else [self._state]
+
+    def _now(self) -> Attempt:
+        """Its attempt, judged again if the model has moved on."""
+        state = self._state
+        if not all(np.array_equal(array, self._judged[name], equal_nan=True) for name, array in state.items()):
+            slabs = self._slab_states()
+            self._attempt = dataclasses.replace(self._attempt, slabs=slabs, estimate=self._attempt.trainer.estimator(slabs))
+            self._judged = state
+        return self._attempt
+
+    def _doubt(self) -> str:
+        return doubt(self._now(), self._limit)
+
+    def _remedies(self) -> str:
+        return f" It tried {', then '.join(self.tried)}." if self.tried else ""
 
     def __call__(self, /, *coordinates: Any, **named: Any) -> Any:
         """The values, at arrays of one shape or single numbers. Several fields come as a dict by name."""
@@ -158,14 +180,15 @@ class Solution:
         overwrite: bool = False,
     ) -> Path:
         """Compile `train.program`'s artifact, with the trained state. It evaluates, and can go on training."""
-        return export.build(
-            self._formulation.whole(derivatives, self.model.state), path, targets=targets, overwrite=overwrite
-        )
+        program = self._formulation.whole(derivatives, state := self._state)
+        metadata = {**program.metadata, VERDICT: verdict(self.error, self._doubt(), state)}
+        return export.build(dataclasses.replace(program, metadata=metadata), path, targets=targets, overwrite=overwrite)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """Draw the solution, the residual and the history. Gives the Matplotlib figure, and saves it to `path`."""
         residual = (lambda x: self.residual(*x.T)) if self._formulation.residual() else None
-        return draw(self.model, lambda x: self(*x.T), residual, path)
+        metadata = {**self._formulation.program({}).metadata, VERDICT: verdict(self.error, self._doubt(), self._state)}
+        return draw(metadata, self._state, self.history, lambda x: self(*x.T), residual, path)
 
     def _at(self, key: Any, fn: RowFunction, /, *given: Any, **named: Any) -> Any:
         names = self._formulation.problem.coordinates
@@ -185,11 +208,9 @@ class Solution:
 
     def _evaluator(self, key: Any, fn: RowFunction) -> Model:
         """A derivative is compiled when it is first wanted, so that none delays training."""
-        if self._evaluators.get(key) is not self.model:
+        if self._model is None or self._evaluators.get(key) is not self._model:
             formulation = self._formulation
-            state = {
-                k: v for k, v in self.model.state.items() if k in formulation.state and not k.startswith(OPTIMIZER)
-            }
+            state = {k: v for k, v in self._state.items() if k in formulation.state and not k.startswith(OPTIMIZER)}
             if key not in self._evaluators:
                 entries = formulation.entry(FIELDS, fn, self._builder.rows)
                 self._evaluators[key] = self._builder.load(formulation.program(entries, state))
@@ -197,10 +218,17 @@ class Solution:
         return self._evaluators[key]
 
     def __repr__(self) -> str:
-        losses, fresh = self.losses, self.held_out
-        width = max(map(len, losses))
-        lines = [f"Solution after {self.steps} steps in {self.seconds:.1f} s. {self.message}"]
+        losses, fresh, spreads = self.losses, self.held_out, self.standard_errors
+        width, slabs = max(map(len, losses)), "" if self.slabs is None else f", in {len(self.slabs) - 1} slabs"
+        lines = [f"Solution after {self.steps} steps in {self.seconds:.1f} s{slabs}. {self.message}{self._remedies()}"]
+        lines.append(f"  {'error':{width}}  {self.error:.1e}  (estimated, relative L2)")
         for name, loss in losses.items():
             held_out = f"  (held out: {fresh[name]:.1e})" if name in fresh else ""
             lines.append(f"  {name:{width}}  {loss:.1e}{held_out}")
-        return "\n".join(lines + [f"  {name} = {value}" for name, value in self.unknowns.items()])
+        for name, value in self.unknowns.items():
+            lines.append(f"  {name} = {value} ± {np.array2string(np.array(spreads[name]), formatter={'all': '{:.1e}'.format})}")
+        return "\n".join(lines + ([] if self.success else [self._doubt()]))
+
+
+def _plain(value: np.ndarray) -> Any:
+    return value if value.ndim else value.item()

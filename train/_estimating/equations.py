@@ -1,0 +1,115 @@
+"""The equations that a solution's error obeys: its terms, linearised, at points that training never saw."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from pinnion.train._networks.ansatz import Ansatz
+from pinnion.train._optimisers.objective import DATA, POINTS, WEIGHTS
+from pinnion.train._problems.initial import InitialValue
+from pinnion.train._problems.regions import Region
+
+from .bases import Basis, Sample, Splines, Waves
+from .built_in import built_in_conditions
+from .linearised import Linearised, State
+
+_MOST_WAVES, _MOST_POINTS = 1000, 3000
+
+
+class Block(NamedTuple):
+    """A region's equations, with a row for each residual at each point."""
+
+    region: Region
+    sample: Sample
+    residuals: np.ndarray
+    matrix: Any
+    norms: np.ndarray  # of the rows. Over that, a residual is about the error that it makes nearby
+    in_loss: np.ndarray  # what each residual is multiplied by, in the loss
+
+    @property
+    def shares(self) -> np.ndarray:
+        return np.repeat(self.sample.weights, self.region.width)
+
+    @property
+    def is_observed(self) -> bool:
+        return self.region.role == "observation"
+
+
+class ErrorEquations:
+    def __init__(self, ansatz: Ansatz, given: Collection[Region], marching: InitialValue | None) -> None:
+        """The points of the regions in `given` are the user's own."""
+        self.ansatz, self.system, self._given = ansatz, ansatz.system, given
+        self.time = marching and marching.axis
+        self.starts = [*(marching.starts if marching else ()), *self.system.held]  # these join a slab to the one before
+        self.held = [*self.system.held, *built_in_conditions(ansatz)]
+        self.linearised = Linearised(ansatz, self.held)
+        self.inside = next((r for r in self.system.regions if r.role == "equation"), self.system.regions[0])
+
+    def blocks(self, state: State, basis: Basis) -> list[Block]:
+        return [self._block(state, region, basis) for region in (*self.system.regions, *self.held)]
+
+    def fields(self, state: State, basis: Basis, at_end: bool = False) -> Block:
+        """The fields in place of residuals: wherever the equations hold, or at the end of a slab."""
+        box, region = self.box(state), self.linearised.values
+        if at_end:
+            box[self.time] = box[self.time, 1]
+        sample = basis.sample(box) if at_end else self._sample(state, self.inside, basis)[0]
+        values, matrix = self.linearised.rows(state, region, basis, sample.x)
+        return Block(region, sample, values, matrix, np.ones(len(values)), np.zeros(len(values)))
+
+    def first_basis(self, state: State) -> Basis:
+        box, periodic, outputs = self.box(state), self.ansatz.network.periodic, self.system.outputs
+        points = state[POINTS + self.inside.name].astype(float)
+        if len(box) > 2 or any(r.role != "observation" for r in self._given) or self.inside.role != "equation":
+            most = min(_MOST_WAVES / outputs**0.5 / (5 if len(box) == 1 else 1), 2 * _MOST_WAVES / outputs)
+            supported = max(len(points) / 2, 8) if self.inside in self._given else np.inf
+            return Waves.over(box, int(min(most, supported)), periodic)
+        # Where training has gathered its points, there is something to resolve.
+        inner = np.quantile(points, np.linspace(0, 1, 13 if len(box) == 1 else 17)[1:-1], axis=0)
+        breaks = [np.union1d(np.clip(places, *ends), ends) for places, ends in zip(inner.T, box, strict=True)]
+        return Splines(tuple(breaks), self.linearised.order + (6 if len(box) == 1 else 3), periodic)
+
+    def box(self, state: State) -> np.ndarray:
+        return self.ansatz.at(state).box.astype(float)
+
+    def by_field(self, squares: np.ndarray) -> np.ndarray:
+        """Sums over the parts of each complex field."""
+        return squares.reshape(len(self.system.axes), -1).sum(1)
+
+    def _block(self, state: State, region: Region, basis: Basis) -> Block:
+        sample, data = self._sample(state, region, basis)
+        residuals, matrix = self.linearised.rows(state, region, basis, sample.x, data)
+        of_fields = np.arange(matrix.shape[1]) < basis.size * self.system.outputs
+        norms = np.sqrt((matrix * matrix) @ (1.0 * of_fields))
+        if not (np.isfinite(norms).all() and np.isfinite(residuals).all()):
+            raise FloatingPointError
+        norms = np.where(norms > 0, norms, norms.max() or 1)
+        if region in self.held:
+            return Block(region, sample, residuals, matrix, norms, 1 / norms)
+        weights = np.repeat([state[WEIGHTS + term] for term in region.terms], list(region.terms.values()))
+        in_loss = np.sqrt(np.outer(sample.weights, weights)) / self.ansatz.at(state).scales.residuals[region.name]
+        return Block(region, sample, residuals, matrix, norms, in_loss.ravel())
+
+    def _sample(self, state: State, region: Region, basis: Basis) -> tuple[Sample, State | None]:
+        if region not in self._given:
+            return basis.sample(self.ansatz.at(state).box_of(region).astype(float)), None
+        x = state[POINTS + region.name].astype(float)
+        if region.role == "equation" and not region.data:  # it holds between its points, and up to the conditions'
+            edges = [state[POINTS + r.name] for r in self.system.regions if r.role == "condition"]
+            lengths = np.ptp(self.system.box, axis=1)
+            return Sample.evenly(_between(x, np.vstack([x, *edges]), lengths, 4 * basis.size)), None
+        kept = np.random.default_rng(0).permutation(len(x))[: None if region.role == "observation" else _MOST_POINTS]
+        return Sample.evenly(x[kept]), {key: state[f"{DATA}{region.name}/{key}"][kept] for key in region.data}
+
+
+def _between(x: np.ndarray, neighbours: np.ndarray, lengths: np.ndarray, n: int) -> np.ndarray:
+    """`n` points, each on the way from one of `x` to one of its nearest `neighbours`."""
+    random = np.random.default_rng(0)
+    starts, near = x[np.resize(random.permutation(len(x)), n)], min(4 * x.shape[1], len(neighbours))
+    nearest = KDTree(neighbours / lengths).query(starts / lengths, np.arange(near) + 1)[1]
+    ends = neighbours[nearest[np.arange(n), random.integers(min(1, near - 1), near, n)]]
+    return starts + random.random((n, 1)) * (ends - starts)
