@@ -20,6 +20,7 @@ example:
 _TARGETS = "cpu, cpu:NAME, cuda, cuda:sm_XX, hip, hip:gfxXXX, vulkan, native, native:CPU or inline; may be repeated"
 _KERNELS = ("pinnion", "iree")
 _WHOSE = "whose kernels the cuda and hip targets run"
+_DEVICES = "cpu, cuda, hip or vulkan; cuda:1 is the second (default: cpu)"
 _DATA = "a .npy, .npz, NetCDF or HDF5 file, or a text table"
 
 
@@ -51,7 +52,13 @@ def parser() -> argparse.ArgumentParser:
         "export",
         "compile a program into an artifact",
         "The script is imported, so keep its own work under `if __name__ == '__main__'`.",
-        *(_export, _columns),
+        *(_export, _output, _columns),
+    )
+    command(
+        "solve",
+        "solve a problem, estimate the error, and write the trained artifact",
+        "The exit code is 3 if the artifact was written but its answer may be wrong.",
+        *(_solve, _output, _threads),
     )
     command(
         "train",
@@ -95,11 +102,30 @@ def _export(sub: argparse.ArgumentParser) -> None:
         help="a Python file or module, and the name in it of a program, a problem, or a function that returns one "
         "(default: program)",
     )
-    sub.add_argument("-o", "--output", type=Path, metavar="FOLDER", help="the artifact (default: artifacts/SCRIPT)")
-    sub.add_argument("--target", action="extend", type=_list, help=f"{_TARGETS} (default: cpu)")
     sub.add_argument("--kernels", choices=_KERNELS, default="pinnion", help=f"{_WHOSE} (default: pinnion)")
     sub.add_argument("--examples", type=Path, metavar="FILE", help=f"real inputs, for the check vectors: {_DATA}")
     sub.add_argument("--tune", action="store_true", help="time several compiler settings here, and keep the fastest")
+
+
+def _solve(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument(
+        "problem",
+        metavar="SCRIPT[:NAME]",
+        help="a Python file or module, and the name in it of a problem, or of a function that returns one "
+        "(default: problem)",
+    )
+    sub.add_argument("--tolerance", type=float, metavar="E", help="the relative error to aim for, and to warn above")
+    sub.add_argument("--seconds", type=_seconds, metavar="S", help="train for at most S seconds (default: 60)")
+    sub.add_argument("--march", metavar="COORDINATE", help="solve in slabs along it, or never with 'no' (default: as needed)")
+    sub.add_argument("--seed", type=_natural, metavar="N", help="for the first weights and the points (default: 0)")
+    sub.add_argument("--options", metavar="NAME", help="a dict in the script, with more arguments for train.solve")
+    sub.add_argument("--device", help=f"where to train: {_DEVICES}")
+    sub.add_argument("--derivatives", action="store_true", help="add the entry points jvp, vjp and jacobian")
+
+
+def _output(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument("-o", "--output", type=Path, metavar="FOLDER", help="the artifact (default: artifacts/SCRIPT)")
+    sub.add_argument("--target", action="extend", type=_list, help=f"{_TARGETS} (default: cpu)")
     sub.add_argument("--overwrite", action="store_true", help="replace an artifact even if it has been trained")
 
 
@@ -154,7 +180,7 @@ def _columns(sub: argparse.ArgumentParser) -> None:
 
 
 def _device(sub: argparse.ArgumentParser) -> None:
-    sub.add_argument("--device", default="cpu", help="cpu, cuda, hip or vulkan; cuda:1 is the second (default: cpu)")
+    sub.add_argument("--device", default="cpu", help=_DEVICES)
 
 
 def _threads(sub: argparse.ArgumentParser) -> None:

@@ -1,12 +1,15 @@
-"""A build for one device of this machine, which is what `train.solve` needs."""
+"""What solving needs of a build: one for a device of this machine, and a refusal before the training."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from pinnion.runtime import trial
 
+from ._build.folder import require_replaceable
 from ._build.pipeline import build, build_for_this_cpu
+from ._targets.registry import expand
 from .program.stages import Program
 
 
@@ -17,3 +20,9 @@ def build_for_device(program: Program, path: Path, device: str) -> Path:
         return build_for_this_cpu(program, path)
     trial.open_device(device)  # a missing device is reported before the compile
     return build(program, path, targets=[backend])
+
+
+def require_buildable(path: Path, targets: Iterable[str], overwrite: bool) -> None:
+    """Raises now what `build` would raise of these."""
+    expand(targets)
+    require_replaceable(path.resolve(), overwrite)

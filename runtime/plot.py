@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .format.verdict import stated_error
+from .format.verdict import current_verdict, stated_error
 from .support.errors import PinnionError
 
 if TYPE_CHECKING:
@@ -48,8 +48,8 @@ def draw(metadata: Mapping[str, Any], state: Mapping[str, np.ndarray], history: 
         assert domain is not None
         domain.show(figure.add_subplot(rows, columns, at), title, curves)
     _show_history(figure.add_subplot(rows, columns, len(panels) + 1), history)
-    if stated := stated_error(metadata, state):
-        figure.suptitle(stated)
+    if found := current_verdict(metadata, state):
+        figure.suptitle(stated_error(found))
     if path is not None:
         try:
             figure.savefig(path, dpi=110)

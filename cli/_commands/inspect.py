@@ -15,6 +15,7 @@ from pinnion.runtime.format.artifact import check_files, read_kernels, read_mani
 from pinnion.runtime.format.history import unpack
 from pinnion.runtime.format.manifest import HISTORY, STATE, STEP, Array, BuiltTarget, Manifest
 from pinnion.runtime.format.slots import PARAMS
+from pinnion.runtime.format.verdict import current_verdict, stated_error
 
 
 def run(options: argparse.Namespace) -> None:
@@ -49,6 +50,7 @@ def _facts(folder: Path) -> dict[str, Any]:
         "weights": sum(math.prod(array.shape) for name, array in manifest.state.items() if name.startswith(PARAMS)),
         "steps": steps,
         "losses": losses,
+        "solution": current_verdict(manifest.metadata, state),
         "metadata": manifest.metadata,
     }
 
@@ -107,6 +109,8 @@ def _text(facts: Mapping[str, Any]) -> str:
     lines = [f"{facts['name']} (format {facts['format']})"]
     if described := description(facts["metadata"]):
         lines += ["", "problem", *(f"  {line}" for line in described)]
+    if found := facts["solution"]:
+        lines += ["", "solution", f"  {stated_error(found)}", *[f"  {found['warning']}"] * (not found["success"])]
     for title, rows in sections.items():
         width = max(map(len, rows), default=0)
         lines += ["", title, *(f"  {name:{width}}  {value}" for name, value in rows.items())]

@@ -26,9 +26,7 @@ def current_verdict(metadata: Mapping[str, Any], state: Mapping[str, np.ndarray]
     return found if found and found["state"] == _digest(state) else None
 
 
-def stated_error(metadata: Mapping[str, Any], state: Mapping[str, np.ndarray]) -> str:
-    if (found := current_verdict(metadata, state)) is None:
-        return ""
+def stated_error(found: Mapping[str, Any]) -> str:
     size = "unknown" if found["error"] is None else f"{found['error']:.1e}"
     return f"estimated error: {size}" + ("" if found["success"] else ", not to be trusted")
 

@@ -69,7 +69,7 @@ class ErrorEquations:
             supported = max(len(points) / 2, 8) if self.inside in self._given else np.inf
             return Waves.over(box, int(min(most, supported)), periodic)
         # Where training has gathered its points, there is something to resolve.
-        inner = np.quantile(points, np.linspace(0, 1, 13 if len(box) == 1 else 17)[1:-1], axis=0)
+        inner = np.quantile(points, np.linspace(0, 1, 41 if len(box) == 1 else 17)[1:-1], axis=0)
         breaks = [np.union1d(np.clip(places, *ends), ends) for places, ends in zip(inner.T, box, strict=True)]
         return Splines(tuple(breaks), self.linearised.order + (6 if len(box) == 1 else 3), periodic)
 

@@ -9,6 +9,7 @@ import numpy as np
 from scipy.linalg import norm
 
 from pinnion.train._networks.ansatz import UNKNOWNS, Ansatz
+from pinnion.train._optimisers.objective import POINTS
 from pinnion.train._problems.initial import InitialValue
 from pinnion.train._problems.regions import Region
 
@@ -57,7 +58,9 @@ class Estimator:
 
     def expected(self, slab: Correction) -> np.ndarray:
         """The mean square that each field was scaled for."""
-        return self.equations.by_field(self._ansatz.at(slab.state).scales.amplitude.astype(float) ** 2)
+        linearised, state = self.equations.linearised, slab.state
+        slopes = linearised.slopes(state, linearised.values, state[POINTS + self.equations.inside.name][:64])[1]
+        return self.equations.by_field(((slopes * self._ansatz.at(state).scales.amplitude) ** 2).sum((0, 1, 4)).mean(0))
 
     def gather(self, slabs: Sequence[Correction]) -> Estimate:
         volumes = np.array([np.prod(np.ptp(self.equations.box(slab.state), axis=1)) for slab in slabs])

@@ -31,6 +31,8 @@ def initial_value(system: System, axis: int) -> InitialValue:
 
     if system.unknowns:
         raise refusal("its unknowns belong to the whole span")
+    if held := [term for term, box in system.exact.items() if box[axis].tolist() != [low, high]]:
+        raise refusal(f"its ansatz holds {held[0]}, which later slabs could not take over")
     starts, others, order = [], [], 0
     for region in system.regions:
         terms = " or ".join(region.terms)

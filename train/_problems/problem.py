@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal
 
 import jax
@@ -16,7 +16,7 @@ from sympy.core.function import AppliedUndef
 from pinnion.export.program.user_code import blamed
 from pinnion.runtime import PinnionError
 
-from . import scales, symbolic
+from . import exact, scales, symbolic
 from .regions import (
     INTERIOR,
     Constants,
@@ -72,6 +72,8 @@ class Problem(System):
         parameters: known constants that can change after compiling, as the state "parameters/NAME".
         observations: `Observed` values to fit.
         fields: fields that only a `Residual` uses, such as `[u(x, y), p(x, y)]`. With none at all, there is one, "u".
+        ansatz: for a field, an expression that meets conditions exactly, in which the field stands for the network's
+            output: `{u(x, t): 300 + x * (1 - x) * u(x, t)}`. The conditions that it meets need no training.
     """
 
     def __init__(
@@ -84,6 +86,7 @@ class Problem(System):
         parameters: Mapping[sp.Symbol | str, Any] | None = None,
         observations: Sequence[Observed] | Observed | None = None,
         fields: Sequence[sp.Expr] = (),
+        ansatz: Mapping[sp.Expr, sp.Expr] | None = None,
     ) -> None:
         if not isinstance(domain, Mapping) or not domain:
             raise PinnionError("A problem needs a domain: an interval for each coordinate, as {x: (0, 1), t: (0, 2)}.")
@@ -106,19 +109,29 @@ class Problem(System):
             for name, given in self._written.items()
             if not isinstance(given, Residual)
         }
-        self._check_symbols(expressions)
+        self._ansatz = exact.read_ansatz(ansatz, self.coordinates)
+        forms = {f"The ansatz of {field}": form for field, form in self._ansatz.items()}
+        self._check_symbols(expressions | forms)
         if not all(isinstance(field, AppliedUndef) for field in fields):
             raise PinnionError(f"`fields` must be fields with their arguments, such as [u(x, y)], not {fields!r:.60}.")
-        found = symbolic.find_fields([*fields, *expressions.values()], self.coordinates)
+        found = symbolic.find_fields([*fields, *expressions.values(), *forms.values()], self.coordinates)
         found = found or {"u": tuple(range(len(self.box)))}
         self.fields, self.axes = tuple(found), tuple(found.values())
         observed = [given.values for given in self._written.values() if isinstance(given, Observed)]
-        self.is_complex = any(whole.has(sp.I) for whole in expressions.values()) or any(
+        self.is_complex = any(whole.has(sp.I) for whole in (expressions | forms).values()) or any(
             np.iscomplexobj(value) for value in [*constants.values(), *observed]
         )
 
-        translator = symbolic.Translator(self.coordinates, self.box, found, constants, self.is_complex)
-        parts = {name: translator.components(whole, name) for name, whole in expressions.items()}
+        translator = symbolic.Translator(self.coordinates, self.box, found, constants, self.is_complex, self._ansatz)
+        self._shown = translator.shown() if self._ansatz else super().shown
+        conditions = [name for name, given in listed[1] if name in expressions and not isinstance(given, Observed)]
+        plain = replace(translator, ansatz={})
+        self.exact = {
+            name: plain.face(plain.components(expressions[name], name))
+            for name in conditions
+            if self._ansatz and exact.is_held(translator, expressions[name], name)
+        }
+        parts = {name: translator.components(e, name) for name, e in expressions.items() if name not in self.exact}
         interior = {name: parts[name] for name, given in listed[0] if not isinstance(given, Residual | Observed)}
         self.regions = [self._jet_region(translator, INTERIOR, "equation", interior, self.box)] if interior else []
         for name, given in self._written.items():
@@ -126,9 +139,10 @@ class Problem(System):
                 self.regions.append(self._function(name, given, name in dict(listed[0])))
             elif isinstance(given, Observed):
                 self.regions.append(self._observed(translator, name, parts[name], given))
-            elif name not in interior:
+            elif name not in interior | self.exact:
                 box = translator.face(parts[name])
                 self.regions.append(self._jet_region(translator, name, "condition", {name: parts[name]}, box))
+        self._all_terms = (*self.terms, *self.exact)
 
     def _check_symbols(self, expressions: Mapping[str, sp.Expr]) -> None:
         known = {*self.coordinates, *self.unknowns, *self.parameters}
@@ -210,7 +224,8 @@ class Problem(System):
                 at = jnp.asarray(at, point.dtype)
                 if at.size != point.size:
                     raise PinnionError(f"{name} calls u on shape {at.shape}, but u takes one point, {point.shape}.")
-                return self.present(outputs(at.reshape(point.shape)))
+                at = at.reshape(point.shape)
+                return self.present(self.shown(at, outputs(at), constants))
 
             own, named = row if is_dict else row.get("values"), named_by(given.fn, constants)
             takes_data = given.data is not None or _wants_third(given.fn, named)
@@ -241,6 +256,9 @@ class Problem(System):
     def scales(self) -> Scales:
         return scales.estimate(self)
 
+    def shown(self, x: jax.Array, outputs: jax.Array, constants: Constants) -> jax.Array:
+        return self._shown(x, outputs, constants)
+
     def present(self, outputs: jax.Array) -> jax.Array | dict[str, jax.Array]:
         values = self._fields(outputs)
         return values[..., 0] if len(self.fields) == 1 else {name: values[..., i] for i, name in enumerate(self.fields)}
@@ -264,7 +282,8 @@ class Problem(System):
             lines += [
                 f"{term}: {self._describe(term)}{'  for ' * bool(places)}{', '.join(places)}" for term in region.terms
             ]
-        return "\n".join(lines)
+        lines += [f"{term}: {self._describe(term)}  held by the ansatz" for term in self.exact]
+        return "\n".join(lines + [f"ansatz: {field} -> {form}" for field, form in self._ansatz.items()])
 
 
 def _name(given: Any, kind: str) -> list[tuple[str, Any]]:

@@ -10,7 +10,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from types import ModuleType
+from types import MappingProxyType, ModuleType
 from typing import Any, Literal, Self, cast
 
 import jax
@@ -108,6 +108,7 @@ class System(abc.ABC):
     is_complex: bool
     regions: list[Region]
     held: Sequence[JetRegion] = ()  # initial conditions that need no training: the outputs start at their offsets
+    exact: Mapping[str, np.ndarray] = MappingProxyType({})  # the conditions that an ansatz meets, with their boxes
     _all_terms: tuple[str, ...] = ()  # if some have no region, because they hold whatever the weights
 
     @property

@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import sympy as sp
 from sympy.core.function import AppliedUndef
@@ -43,7 +45,7 @@ def _jet(output: int, axes: tuple[int, ...], index: Index) -> Any:
     return metaclass(f"jet_{output}_{axes}_{index}", (Jet,), {"output": output, "axes": axes, "index": index})
 
 
-def _field_uses(whole: sp.Expr) -> list[Any]:
+def field_uses(whole: sp.Expr) -> list[Any]:
     """SymPy takes a function with an implementation for undefined too, but it is no field."""
     return sorted((use for use in whole.atoms(AppliedUndef) if not hasattr(use, "_imp_")), key=sp.default_sort_key)
 
@@ -61,7 +63,7 @@ def expression(written: Any, name: str) -> sp.Expr:
             f"{name} must be one scalar sp.Eq, an expression equal to zero, or a train.Residual, not {written!r:.80}."
         )
     found = sp.sympify(written)
-    if not _field_uses(found):
+    if not field_uses(found):
         raise PinnionError(
             f"{name}, {found} = 0, holds no field. Use a function such as u = sp.Function('u') in it. {_SUBS}"
         )
@@ -74,7 +76,7 @@ def find_fields(expressions: Sequence[sp.Expr], coordinates: Sequence[str]) -> d
     """Each field's arguments, as positions in `coordinates`. The first use that shows an argument decides it."""
     found: dict[str, list[int | None]] = {}
     for whole in expressions:
-        for use in _field_uses(whole):
+        for use in field_uses(whole):
             axes = found.setdefault(use.name, [None] * len(use.args))
             if len(axes) != len(use.args):
                 raise PinnionError(
@@ -106,14 +108,19 @@ class Translator:
     fields: Mapping[str, tuple[int, ...]]
     constants: Mapping[str, np.ndarray]
     is_complex: bool
+    ansatz: Mapping[AppliedUndef, sp.Expr]
 
     @property
     def symbols(self) -> list[sp.Symbol]:
         return [sp.Symbol(name, real=True) for name in self.coordinates]
 
+    @property
+    def arguments(self) -> list[sp.Symbol]:
+        return [*self.symbols, *map(self._symbol, self.constants)]
+
     def components(self, whole: sp.Expr, name: str) -> list[sp.Expr]:
         """The expression with every derivative carried out: itself, or its real and imaginary parts."""
-        found = self._rewrite(whole)
+        found = self.rewrite(whole)
         if found.has(sp.nan, sp.zoo) or found in (sp.oo, -sp.oo):
             raise PinnionError(f"{name} is not finite: SymPy has made it {found}. Look for a division by zero.")
         if not found.atoms(Jet):
@@ -127,7 +134,7 @@ class Translator:
             found = found.replace(sp.DiracDelta, lambda *_: sp.S.Zero)
         return list(found.as_real_imag()) if self.is_complex else [found]
 
-    def _rewrite(self, node: Any) -> Any:
+    def rewrite(self, node: Any) -> Any:
         if isinstance(node, sp.Symbol) and not isinstance(node, sp.Dummy):
             return self._symbol(node.name)
         if isinstance(node, sp.Dummy):
@@ -135,22 +142,26 @@ class Translator:
         if not node.args:
             return node
         if isinstance(node, sp.Derivative):
-            inner, along = self._rewrite(node.expr), [(self._rewrite(v), n) for v, n in node.variable_count]
+            inner, along = self.rewrite(node.expr), [(self.rewrite(v), n) for v, n in node.variable_count]
             # The chain rule for a known function of a field leaves a derivative along that field.
             plain = {v: sp.Dummy(real=True) for v, _ in along if not v.is_Symbol}
             found = sp.diff(inner.xreplace(plain), *[(plain.get(v, v), n) for v, n in along])
             return found.xreplace({dummy: v for v, dummy in plain.items()})
         if isinstance(node, sp.Subs):
-            places = {self._rewrite(v): self._rewrite(p) for v, p in zip(node.variables, node.point, strict=True)}
-            return self._rewrite(node.expr).subs(places, simultaneous=True)
+            places = {self.rewrite(v): self.rewrite(p) for v, p in zip(node.variables, node.point, strict=True)}
+            return self.rewrite(node.expr).subs(places, simultaneous=True)
         if isinstance(node, sp.Sum | sp.Product) and not (done := node.doit(deep=False)).has(type(node)):
-            return self._rewrite(done)
-        arguments = [self._rewrite(argument) for argument in node.args]
+            return self.rewrite(done)
+        arguments = [self.rewrite(argument) for argument in node.args]
         if not isinstance(node, AppliedUndef):
             return node.func(*arguments)
         if hasattr(node, "_imp_"):
             warn_beyond_grid(node, self.coordinates, self.box)
             return known(node.func, len(arguments))(*arguments)
+        for field, form in self.ansatz.items():
+            if field.name == node.name:
+                places = dict(zip(map(self.rewrite, field.args), arguments, strict=True))
+                return replace(self, ansatz={}).rewrite(form).xreplace(places)
         first = list(self.fields).index(node.name) * (1 + self.is_complex)
         real, imaginary = (_jet(first + i, self.fields[node.name], (0,) * len(self.box))(*arguments) for i in (0, 1))
         return real + sp.I * imaginary if self.is_complex else real
@@ -198,7 +209,7 @@ class Translator:
         parts = [part.xreplace(dict(zip(jets, atoms, strict=True))) for part in components]
         parts, atoms = min((parts, atoms), _gather_sums(parts, atoms), key=lambda pair: _channels(pair[1]))
         names = list(self.constants)
-        evaluate = _function([*self.symbols, *map(self._symbol, names), *atoms], parts)
+        evaluate = compiled([*self.arguments, *atoms], parts)
 
         def residual(xp: ModuleType, x: Any, jets: Jets, constants: Constants, data: Mapping[str, Any]) -> list[Any]:
             given = [x[..., axis] for axis in range(len(self.box))] + [constants[name] for name in names]
@@ -218,12 +229,26 @@ class Translator:
             "residual": residual,
         }
 
+    def shown(self) -> Callable[[jax.Array, jax.Array, Constants], jax.Array]:
+        """As `System.shown`."""
+        uses = [sp.Function(name)(*(self.symbols[axis] for axis in axes)) for name, axes in self.fields.items()]
+        parts = [part for use in uses for part in self.components(use, f"The ansatz of {use}")]
+        jets = {jet: sp.Dummy(real=True) for jet in sorted(sp.Tuple(*parts).atoms(Jet), key=sp.default_sort_key)}
+        evaluate = compiled([*self.arguments, *jets.values()], [part.xreplace(jets) for part in parts])
+
+        def fields(x: jax.Array, outputs: jax.Array, constants: Constants) -> jax.Array:
+            given = [x[..., axis] for axis in range(len(self.box))] + [constants[name] for name in self.constants]
+            found = evaluate(jnp)(*given, *(outputs[..., jet.output] for jet in jets))
+            return jnp.stack(jnp.broadcast_arrays(*found), -1).astype(outputs.dtype)
+
+        return fields
+
     def _mover(self, site: Site, box: np.ndarray) -> Callable[[ModuleType, Any], Any]:
         stays = [
             place == symbol or (place.is_number and low == high == complex(place))
             for place, symbol, (low, high) in zip(site, self.symbols, box, strict=True)
         ]
-        evaluate = _function(self.symbols, site)
+        evaluate = compiled(self.symbols, site)
 
         def move(xp: ModuleType, x: Any) -> Any:
             moved = x
@@ -235,7 +260,7 @@ class Translator:
         return move
 
 
-def _function(symbols: Sequence[sp.Symbol], parts: Sequence[sp.Expr]) -> Callable[[ModuleType], Callable[..., Any]]:
+def compiled(symbols: Sequence[sp.Symbol], parts: Sequence[sp.Expr]) -> Callable[[ModuleType], Callable[..., Any]]:
     # SymPy prints 15 digits of a float64, and would hand JAX whole numbers that overflow its integers.
     exact = [
         part.xreplace({n: sp.Float(n, 20) for n in part.atoms(sp.Number) if n.is_Float or 2**31 <= abs(n) < sp.oo})

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from pinnion.export.program.jaxprs import quick_options
@@ -17,11 +18,14 @@ from pinnion.runtime.support.errors import NotFinite
 from pinnion.train._estimating.correction import Correction, passed_on, relative
 from pinnion.train._estimating.estimate import is_zero
 from pinnion.train._networks.ansatz import BOX, NETWORK, Ansatz
+from pinnion.train._networks.networks import MLP
 from pinnion.train._optimisers.objective import POINTS
 
 from .attempt import WRONG, Attempt, State, Trainer
 from .budget import Budget, Reason
 from .carrying import carried, damped, placed, sizes_of
+
+SINES = MLP(32, 1, jnp.sin)  # for the slabs of an ODE
 
 _SANE = 0.03  # the largest error of its own with which a slab may stand
 _FLOOR = 1e-3  # a field is scaled as no smaller than this share of the most that it has been
@@ -125,14 +129,16 @@ class March:
 
     def _afresh(self, state: State) -> State:
         """An ODE's slab starts constant, where only the last layer counts: the first steps are Newton's method."""
-        network, zero = self._ansatz.network, np.zeros(self._system.outputs)
-        if not (network.is_adjustable and self.trainer.formulation.network.depth == 1):
+        if self.trainer.formulation.network is not SINES:
             return state
-        weights = network.with_outputs(network.with_inputs(self._ansatz.weights(state), [GAIN], [0.0]), zero, zero)
+        # A Fourier series whose period is longer than the slab converges on it as fast as polynomials do.
+        turns, phases = np.divmod(np.arange(SINES.width), 2)
+        weights = {name: 0 * array for name, array in self._ansatz.weights(state).items()}
+        weights |= {"layer_0/kernel": np.pi / 1.6 / self.trainer.estimator.equations.linearised.order * (turns[None] + 1), "layer_0/bias": np.pi / 2 * phases}
         # Its points gather at the ends, where a fit is freest.
         (low, high), name = state[BOX][0], POINTS + self.trainer.estimator.equations.inside.name
         points = low + (high - low) * np.sin(np.pi / 2 * (state[name] - low) / (high - low)) ** 2
-        return state | {NETWORK + k: w for k, w in weights.items()} | {name: points} | damped(self.trainer, DAMP)
+        return state | {NETWORK + k: w for k, w in weights.items()} | {name: points} | damped(self.trainer, 1e-13)
 
     def _sizes(self, guide: Slab, box: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """An offset and an amplitude for a slab on `box`, from the one before it or from a longer one."""
@@ -159,7 +165,8 @@ class March:
             model.set_state(state)
             for taken in range(interval, steps, interval):
                 before, loss = loss, budget.fit(model, interval)
-                if (self._is_ode and before < 3 * loss) or (2 * taken >= steps and loss > (100 * target) ** 2):
+                is_settled = before < 3 * loss and not target**2 / 100 < loss < (1000 * target) ** 2
+                if (self._is_ode and is_settled) or (2 * taken >= steps and loss > (100 * target) ** 2):
                     break
             self._not_finite = False
         except NotFinite:
@@ -211,6 +218,3 @@ class March:
             return None
         estimate = self.trainer.estimator.gather([slab.correction for slab in slabs])
         return Attempt(self.trainer, [slab.state for slab in slabs], estimate, reason, shortfall)
-
-
-GAIN, DAMP = float(os.environ.get("GAIN", 5)), float(os.environ.get("DAMP", 1e-13))

@@ -18,15 +18,15 @@ from pinnion.train._geometry.points import Adaptive, Sobol
 from pinnion.train._networks.ansatz import BOX
 from pinnion.train._networks.networks import MLP, count_weights
 from pinnion.train._optimisers.gauss_newton import GaussNewton
-from pinnion.train._optimisers.objective import POINTS, WEIGHTS
+from pinnion.train._optimisers.objective import POINTS
 from pinnion.train._problems.initial import InitialValue, find_time, initial_value
 from pinnion.train._problems.periodic import periodic_conditions
 from pinnion.train._problems.regions import System
 
 from .attempt import AIM, WRONG, Attempt, ModelBuilder, State, Trainer, train
 from .budget import Budget
-from .carrying import carried, damped, sizes_of
-from .marching import March, Piece, Slab
+from .carrying import WARM_DAMPING, carried, damped, placed, sizes_of
+from .marching import SINES, March, Piece, Slab
 from .program import Formulation
 
 _LOST = 0.03  # an error above this may be that of another branch, which more weights will not leave
@@ -98,7 +98,7 @@ class Strategy:
         budget.trying(f"slabs of {self._problem.coordinates[timed.axis]}")
         march = self._marcher(timed, start.trainer.formulation.network if start and start.trainer.marching else None)
         if len(self._problem.box) == 1:
-            target, best = self._aim / 300, None
+            target, best = self._aim / 30, None
             while (found := march.sweep(target)[0]) and (best is None or found.error < best.error):
                 gained, best = best is None or found.error < best.error / 2, found
                 if not gained or best.shortfall or best.error < self._aim / 2 or budget.used > 0.45:
@@ -136,14 +136,14 @@ class Strategy:
     def _marcher(self, timed: InitialValue, network: Any) -> March:
         system, is_ode = timed.system, len(self._problem.box) == 1
         periodic = {} if "network" in self._options else periodic_conditions(system)
-        default = MLP(int(os.environ.get("W", 24)), 1, jnp.sin) if is_ode else MLP(periodic=list(periodic))
+        default = SINES if is_ode else MLP(periodic=list(periodic))
         network = self._options.get("network", network or default)
         if periodic and list(getattr(network, "periodic", ())) == list(periodic):
             system = system.without([region for regions in periodic.values() for region in regions])
         weights = {term: _START_WEIGHT for region in timed.starts for term in region.terms}
         changes = {"network": network, "weights": weights | self._options.get("weights", {})}
         if "points" not in self._options and isinstance(self.plain.phases[-1].method, GaussNewton):
-            changes["points"] = Sobol(int(os.environ.get("N", 64))) if is_ode and network is default else self._points(network)
+            changes["points"] = Sobol(3 * SINES.width) if is_ode and network is default else self._points(network)
         return March(Trainer(self._formulation(system, **changes), self._builder, timed), self._budget)
 
     def _refinement(self, source: Any, slabs: Sequence[Slab], axis: int, steps: int) -> list[Piece]:
@@ -207,18 +207,18 @@ class Strategy:
         return self._train(own, carried(own, ansatz, state, self._problem.box, (offset, amplitude)))
 
     def _continuation(self, best: Attempt, trainer: Callable[[], Trainer]) -> Attempt | None:
-        """The conditions and observations are met first, and the equations come in by degrees."""
-        terms = [WEIGHTS + term for r in self._problem.regions if r.role == "equation" for term in r.terms]
-        if len(terms) == len(self._problem.terms):
+        """On a small domain a problem is nearly linear, and its layers are thick. The domain grows by degrees."""
+        if best.trainer.formulation.given:
             return None
-        self._budget.trying("continuation in the equations' weight")
-        own = trainer()
-        own.model.set_state(own.untrained)
+        self._budget.trying("continuation from a smaller domain")
+        own, box = trainer(), self._problem.box
+        state = own.untrained
         with self._budget.running():
-            for share in np.logspace(-6, -1, 6):
-                own.model.set_state({name: share * own.untrained[name] for name in terms})
+            for share in np.geomspace(1 / 64, 1 / 2, 6):
+                own.model.set_state(_resized(own, state, box[:, :1] + share * (box - box[:, :1])))
                 self._budget.fit(own.model, 20)
-        return self._train(own, own.model.state | {name: own.untrained[name] for name in terms})
+                state = own.model.state
+        return self._train(own, _resized(own, state, box))
 
     def _another_start(self, best: Attempt, trainer: Callable[[], Trainer]) -> Attempt | None:
         self._budget.trying("another start")
@@ -252,6 +252,12 @@ class Strategy:
     def _points(self, network: Any, least: int = 0) -> Adaptive:
         n = max(self.plain.default_points(count_weights(network, self._problem)).n, least)
         return Adaptive(n, boundary=n // 6)
+
+
+def _resized(trainer: Trainer, state: State, box: np.ndarray) -> State:
+    """The same weights, stretched over `box`, with the scales that the problem suggests there."""
+    weights = {name: state[name] for name in trainer.formulation.ansatz.trained}
+    return placed(trainer, box) | weights | damped(trainer, WARM_DAMPING)
 
 
 def _better(first: Attempt, second: Attempt) -> Attempt:
