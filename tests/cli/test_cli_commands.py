@@ -15,7 +15,7 @@ from pinnion import export, runtime
 from support import small_programs
 from support.commands import PINNION, finished, pinnion, refusal, run, started
 
-COMMANDS = ["export", "train", "predict", "inspect", "verify", "plot", "rebuild", "devices"]
+COMMANDS = ["export", "solve", "train", "predict", "inspect", "verify", "plot", "rebuild", "devices"]
 SCRIPT = """\
 from pinnion import export
 

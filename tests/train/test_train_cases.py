@@ -8,13 +8,9 @@ import pytest
 from pinnion import runtime, train
 from support import ROOT
 from support.pinn_reference import InJax
+from support.solving import error, quietly, within_tenfold
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
-
-
-def error(found, expected):
-    assert found.shape == expected.shape
-    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
 def error_of(case, solution):
@@ -39,7 +35,9 @@ def test_an_example_reaches_the_error_in_the_manual(example, device, name):
     """In the steps of its row there, to within the factor by which another processor's rounding can move it."""
     row = re.search(rf"^\| \[.*/{name}\.py\) \| (\S+) \|.* (\d+) \|$", (ROOT / "docs/performance.md").read_text(), re.M)
     case = example(name)
-    found = error_of(case, train.solve(case.problem, steps=int(row[2]), device=device, **getattr(case, "options", {})))
+    solution = quietly(case.problem, steps=int(row[2]), device=device, **getattr(case, "options", {}))
+    found = error_of(case, solution)
+    assert solution.unknowns or within_tenfold(solution, found)
     assert found < 3 * float(row[1])
     assert all(found < float(bound) for bound in re.findall(r"error: below (\S+)", case.__doc__))
 

@@ -13,16 +13,11 @@ import sympy as sp
 
 from pinnion import runtime, train
 from pinnion.runtime import PinnionError
-from pinnion.train._solving.solve import _Watch
+from pinnion.train._solving.attempt import Watch
+from support.solving import XS, YS, error
 
 x, y, t = sp.symbols("x y t")
 u = sp.Function("u")
-XS, YS = np.random.default_rng(0).random((2, 3000))
-
-
-def error(found, expected):
-    assert found.shape == expected.shape
-    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +111,7 @@ def test_it_stops_for_the_callback_or_the_clock(example, device):
     ],
 )
 def test_it_stops_when_there_is_no_more_to_gain(loss, outcome):
-    watch = _Watch(first=0, patience=100)
+    watch = Watch(first=0, patience=100, goal=1e-13)
     assert next(((reason, step) for step in range(1, 9999) if (reason := watch(step, loss(step)))), None) == outcome
 
 

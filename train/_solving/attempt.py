@@ -33,6 +33,7 @@ State = dict[str, np.ndarray]
 
 FIELDS = "fields"  # the entry point of a solution's model that evaluates it
 AIM, WRONG = 1e-6, 1e-3  # errors: that which `solve` aims for, and that of which it warns, with no `tolerance`
+LOST = 0.03  # an error above this may be that of another branch, which more weights will not leave
 HELD_OUT_POINTS = 2000
 
 
@@ -103,6 +104,13 @@ class Attempt:
     @property
     def error(self) -> float:
         return math.inf if self.shortfall else self.estimate.error
+
+
+def better(first: Attempt, second: Attempt | None) -> Attempt:
+    """By their errors; or, if both are lost, by their losses."""
+    if second is None or min(first.error, second.error) < LOST:
+        return second if second and second.error < first.error else first
+    return min(first, second, key=lambda attempt: attempt.trainer.losses(attempt.slabs)["loss"])
 
 
 def converged_loss(error: float) -> float:

@@ -90,7 +90,7 @@ class March:
         """The next slab, and a length for the one after. None if no length will do."""
         start, end = self._system.box[self._axis]
         power, growth, failed = 1 / 8 if self._is_ode else 1 / 4, 2.0, list[Slab | None]()
-        shortest = max(300 * np.finfo(self._ansatz.dtype).eps * abs(now), (end - start) * (1e-30 if self._is_ode else 1e-7))
+        shortest = max(300 * np.finfo(self._ansatz.dtype).eps * abs(now), (end - start) * (1e-30 if self._is_ode else 1e-4))
         while length > shortest and not self._budget.ended:
             length = end - now if length > 0.8 * (end - now) else min(length, (end - now) / 2)
             box = self._box(now, end if length == end - now else now + length)

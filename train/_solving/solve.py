@@ -13,11 +13,14 @@ from pinnion.runtime.support.progress import Progress
 from pinnion.train._problems.initial import InitialValue, find_time, initial_value
 from pinnion.train._problems.regions import System, count
 
-from .attempt import WRONG, ModelBuilder
+from .attempt import LOST, WRONG, Attempt, ModelBuilder, Trainer, better, train
 from .budget import Budget, Callback
+from .carrying import carried
 from .program import Formulation
+from .remedies import Remedies
+from .setting import Setting
 from .solution import Solution
-from .strategy import Strategy
+from .sweeps import Sweeps
 
 
 def solve(
@@ -58,19 +61,40 @@ def solve(
     if stray := sorted(set(options) - set(known)):
         raise PinnionError(f"solve has no option {stray[0]!r}. Beside its own, it takes {', '.join(known)}.")
     started, budget = time.perf_counter(), Budget(steps, seconds, callback, every)
-    strategy = Strategy(problem, options, ModelBuilder(device, threads), budget, tolerance)
-    marching = _marching(strategy.plain, march)
+    setting = Setting(problem, options, ModelBuilder(device, threads), budget, tolerance)
+    marching = _marching(setting.plain, march)
     if start is not None:
-        _check_start(start, strategy.plain, "network" in options, marching)
-    for line in [*str(problem).splitlines(), *strategy.plain.notes]:
+        _check_start(start, setting.plain, "network" in options, marching)
+    for line in [*str(problem).splitlines(), *setting.plain.notes]:
         with Progress(line):
             pass
-    attempt = strategy.solve(marching, start and start._now())
+    attempt = _attempts(setting, marching, start and start._now())
     budget.finish()
     solution = Solution(attempt, budget, tolerance or WRONG, time.perf_counter() - started)
     if not solution.success:
         warnings.warn(solution._doubt() + solution._remedies(), stacklevel=2)
     return solution
+
+
+def _attempts(setting: Setting, march: InitialValue | bool | None, start: Attempt | None) -> Attempt:
+    """The best of them. One network comes first, unless the user or `start` has chosen slabs."""
+    problem, remedies = setting.problem, Remedies(setting)
+    timed = march if isinstance(march, InitialValue) else None
+    timed = find_time(problem) if march is None and not setting.plain.given else timed
+    if timed and (march or (start and start.trainer.marching)):
+        if (found := Sweeps(setting, timed).solve(start)) is None:
+            raise PinnionError("The first slab could not be solved. Check the problem, or give it more time or steps.")
+        return found
+    trainer = Trainer(setting.formulation(problem, start) if start else setting.plain, setting.builder)
+    state = carried(trainer, start.trainer.formulation.ansatz, start.slabs[0], problem.box) if start else None
+    best = setting.attempt(trainer, state or trainer.untrained, sooner=timed is not None)
+    if setting.falls_short(best) and (found := remedies.at_corners(best)):
+        best = better(best, found)
+    elif setting.falls_short(best) and timed and (found := Sweeps(setting, timed).solve(None)):
+        best = found if found.error < best.error or best.error > LOST else best
+    elif setting.falls_short(best):
+        best = remedies.mend(best)
+    return best if best.reason else train(best.trainer, best.slabs[0], setting.budget, setting.aim)
 
 
 def _marching(formulation: Formulation, march: Any) -> InitialValue | bool | None:
