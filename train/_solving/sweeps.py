@@ -58,12 +58,13 @@ class Sweeps:
             source, ends = start.trainer.formulation.ansatz, [(s, *s[BOX][axis]) for s in start.slabs]
             pieces = [Piece(source, s, first, min(last, high), march.steps) for s, first, last in ends if first < high]
         (best, slabs), idle = march.sweep(max(aim / 3, _FIRST_TARGET), pieces), 0
+        steps = march.steps
         while best and not best.shortfall and best.error > aim / 2 and idle < _MOST_IDLE:
-            formulation = march.trainer.formulation
-            if idle > 1 and budget.used < 0.3 and (wider := self._setting.wider(formulation.network)):
+            formulation, steps = march.trainer.formulation, steps * 3 // 2
+            if idle > 2 and budget.used < 0.3 and (wider := self._setting.wider(formulation.network)):
                 budget.trying(f"a network of width {wider.width}")
-                march = self._march(wider)
-            if not (pieces := self._refinement(formulation.ansatz, slabs, march.steps)):
+                march, steps = self._march(wider), march.steps
+            if not (pieces := self._refinement(formulation.ansatz, slabs, steps)):
                 break
             found, slabs = march.sweep(math.inf, pieces)
             if os.environ.get("M"): print("PASS", found and found.error, len(slabs), budget.seconds, budget.taken)
@@ -98,7 +99,7 @@ class Sweeps:
             pieces = []
             for slab in slabs:
                 ends = np.linspace(*slab.state[BOX][self._timed.axis], 2 + (slab.error >= halved))
-                own = steps if slab.error > worst / 30 else steps // 3
+                own = steps if slab.error > worst / 30 else steps // 2
                 pieces += [Piece(source, slab.state, low, high, own) for low, high in itertools.pairwise(ends)]
             share = left / sum(piece.steps for piece in pieces)
             if share > (0.3 if halved == math.inf else 0.7):
