@@ -17,7 +17,7 @@ from pinnion import train
 
 
 def row(name, seed, seconds):
-    """A line of the table, and whether the case passed: it reached its figure, or it has none and is right or warned."""
+    """A line of the table, and whether the case reached its figure, or has none and is right or warned."""
     case, started = CASES[name](), time.perf_counter()
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
@@ -33,7 +33,9 @@ def row(name, seed, seconds):
         f"{solution.error:.1e}" + ", warned" * bool(warned),
         f"{solution.seconds:.1f} s",
         f"{elapsed:.0f} s",
-        ", ".join(solution.tried if solution.slabs is None else [f"{len(solution.slabs) - 1} slabs", *solution.tried[1:]]),
+        ", ".join(
+            solution.tried if solution.slabs is None else [f"{len(solution.slabs) - 1} slabs", *solution.tried[1:]]
+        ),
     ]
     return "| " + " | ".join(map(str, cells)) + " |", passed
 

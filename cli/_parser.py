@@ -116,7 +116,9 @@ def _solve(sub: argparse.ArgumentParser) -> None:
     )
     sub.add_argument("--tolerance", type=float, metavar="E", help="the relative error to aim for, and to warn above")
     sub.add_argument("--seconds", type=_seconds, metavar="S", help="train for at most S seconds (default: 60)")
-    sub.add_argument("--march", metavar="COORDINATE", help="solve in slabs along it, or never with 'no' (default: as needed)")
+    sub.add_argument(
+        "--march", metavar="COORDINATE", help="solve in slabs along it, or never with 'no' (default: as needed)"
+    )
     sub.add_argument("--seed", type=_natural, metavar="N", help="for the first weights and the points (default: 0)")
     sub.add_argument("--options", metavar="NAME", help="a dict in the script, with more arguments for train.solve")
     sub.add_argument("--device", help=f"where to train: {_DEVICES}")

@@ -39,7 +39,9 @@ class Script:
             near = [key for key, value in defined.items() if type(value).__name__ in kinds]
             near = near or difflib.get_close_matches(self.name, defined)
             add = f"Add `{self.name} = {_MAKERS[self._kind]}`, or the like."
-            raise PinnionError(f"{self.path} defines no '{self.name}'. {f'Did you mean {self.path}:{near[0]}?' if near else add}")
+            raise PinnionError(
+                f"{self.path} defines no '{self.name}'. {f'Did you mean {self.path}:{near[0]}?' if near else add}"
+            )
         value = defined[self.name]
         return value() if inspect.isfunction(value) and not _needs_arguments(value) else value, defined
 

@@ -31,7 +31,14 @@ def plot(model: Model, path: str | os.PathLike[str] | None = None) -> Any:
     return draw(model.manifest.metadata, model.state, model.history, model, residual, path)
 
 
-def draw(metadata: Mapping[str, Any], state: Mapping[str, np.ndarray], history: Mapping[str, np.ndarray], fields: AtPoints, residual: AtPoints | None, path: str | os.PathLike[str] | None) -> Any:
+def draw(
+    metadata: Mapping[str, Any],
+    state: Mapping[str, np.ndarray],
+    history: Mapping[str, np.ndarray],
+    fields: AtPoints,
+    residual: AtPoints | None,
+    path: str | os.PathLike[str] | None,
+) -> Any:
     try:
         from matplotlib import pyplot
         from matplotlib.figure import Figure
@@ -62,7 +69,11 @@ class _Domain:
     """The first two coordinates are drawn. Any others are held at their middles, or are hidden in the user's points."""
 
     def __init__(self, metadata: Mapping[str, Any], state: Mapping[str, np.ndarray]) -> None:
-        self._field, self._names, self._box = metadata["fields"][0], metadata["coordinates"], np.array(metadata["domain"])
+        self._field, self._names, self._box = (
+            metadata["fields"][0],
+            metadata["coordinates"],
+            np.array(metadata["domain"]),
+        )
         self._scattered = "geometry" in metadata and len(self._box) > 1
         self._where = ""
         if self._scattered:

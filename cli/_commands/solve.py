@@ -22,7 +22,9 @@ def run(options: argparse.Namespace) -> int:
         require_buildable(output, targets, options.overwrite)
         problem, defined = script.load()
     if not isinstance(problem, train.Problem | train.ODE):
-        raise PinnionError(f"{script} is a {type(problem).__name__}, not a problem. Name a train.Problem or a train.ODE.")
+        raise PinnionError(
+            f"{script} is a {type(problem).__name__}, not a problem. Name a train.Problem or a train.ODE."
+        )
     if not isinstance(scripted := defined.get(options.options) if options.options else {}, Mapping):
         raise PinnionError(f"{script.path} defines no dict '{options.options}'. Add one, or leave out --options.")
     flags = {name: getattr(options, name) for name in ("seconds", "tolerance", "march", "seed", "device", "threads")}

@@ -91,7 +91,9 @@ class TrainingProgress(Progress):
             parts.append(f"{duration((self._first + self._steps - step) / rate)} left")
         elif self._seconds is not None:
             parts.append(f"at most {duration(self._seconds - elapsed)} left")
-        self.update(", ".join([*filter(None, [place]), *parts, *(f"{name} {value:.3g}" for name, value in losses.items())]))
+        self.update(
+            ", ".join([*filter(None, [place]), *parts, *(f"{name} {value:.3g}" for name, value in losses.items())])
+        )
 
 
 def duration(seconds: float) -> str:

@@ -33,7 +33,9 @@ def test_the_error_is_printed_and_recorded_until_the_state_changes():
     error = np.linalg.norm(runtime.load("decay")(ts[:, None]) - np.exp(-ts)) / np.linalg.norm(np.exp(-ts))
     recorded = json.loads(pinnion("inspect", "decay", "--json").out)["solution"]
     assert recorded["success"] and recorded["error"] == pytest.approx(error, rel=0.2) and error < 1e-5
-    assert f"{recorded['error']:.1e}" in printed and f"error: {recorded['error']:.1e}" in pinnion("inspect", "decay").out
+    assert (
+        f"{recorded['error']:.1e}" in printed and f"error: {recorded['error']:.1e}" in pinnion("inspect", "decay").out
+    )
     assert "holds trained state" in refusal("solve", "decay.py", "-o", "decay")
     pinnion("train", "decay", "--steps", "+1")
     assert "estimated error" not in pinnion("inspect", "decay").out

@@ -41,7 +41,12 @@ def test_residuals_observations_and_unknowns_see_the_whole_field(device):
     rate = train.Residual("size", lambda u, point: abs(u(point)) - 2, XS[:20])
     seen = train.Observed(u(x), {x: [1.0]}, [2 * np.exp(1j)])
     problem = train.Problem(
-        [u(x).diff(x) - sp.I * u(x)], [rate], {x: (0, 1)}, unknowns={k: 1.0}, observations=[seen], ansatz={u(x): k + x * u(x)}
+        [u(x).diff(x) - sp.I * u(x)],
+        [rate],
+        {x: (0, 1)},
+        unknowns={k: 1.0},
+        observations=[seen],
+        ansatz={u(x): k + x * u(x)},
     )
     solution = quietly(problem, steps=40, device=device)
     assert solution(0.0) == solution.unknowns["k"] and error(solution(XS), 2 * np.exp(1j * XS)) < 1e-5

@@ -19,7 +19,7 @@ slow = pytest.mark.slow
 
 def test_the_estimate_follows_the_error_as_training_goes_on(device):
     with pytest.warns(UserWarning, match="may be wrong: its error is about .* Raise `steps`"):
-        solution = train.solve(train.Problem([SINE], [u(0), u(1)], {x: (0, 1)}), steps=4, device=device)
+        solution = train.solve(train.Problem([SINE], [u(0), u(1)], {x: (0, 1)}), steps=2, device=device)
     verdicts = []
     for _ in range(4):
         assert solution.error == pytest.approx(error(solution(XS), np.sin(np.pi * XS)), rel=0.2)
@@ -103,17 +103,27 @@ def test_a_module_that_holds_the_conditions_needs_physical_coordinates(device):
     assert within_tenfold(solution, error(solution(XS), np.sin(np.pi * XS)))
 
 
+@slow
+def test_an_end_at_which_the_equation_degenerates_needs_no_condition(device):
+    equation = u(x, t).diff(t) - ((1 - x**2) * u(x, t).diff(x)).diff(x)
+    solution = quietly(train.Problem([equation], [u(x, 0) - x], {x: (-1, 1), t: (0, 1)}), steps=30, device=device)
+    assert within_tenfold(solution, error(solution(2 * XS - 1, YS), (2 * XS - 1) * np.exp(-2 * YS)))
+
+
 HEAT = u(x, t).diff(t) - u(x, t).diff(x, 2)
 FAULTS = {
     "no conditions": ([SINE], [], {}, "condition seems to be missing"),
     "only slopes": ([u(x).diff(x, 2)], [u(x).diff(x).subs(x, end) - 1 for end in (0, 1)], {}, "condition seems to be"),
     "an open end": ([HEAT], [u(x, 0) - sp.sin(x), u(0, t)], {}, "condition seems to be missing"),
+    "no start": ([u(x, t).diff(t) - 30 * u(x, t).diff(x, 2) - 1], [u(0, t), u(1, t)], {}, "condition seems to be"),
     "an eigenproblem": ([u(x).diff(x, 2) + k * u(x)], [u(0), u(1)], {k: 8.0}, "trivial solution"),
     "no solution": ([u(x).diff(x, 2) + 9 * sp.exp(u(x))], [u(0), u(1)], {}, "stalled at a large loss"),
 }
 
 
-@pytest.mark.parametrize("name", [name if name == "no conditions" else pytest.param(name, marks=slow) for name in FAULTS])
+@pytest.mark.parametrize(
+    "name", [name if name == "no conditions" else pytest.param(name, marks=slow) for name in FAULTS]
+)
 def test_a_fault_in_the_problem_is_named(device, name):
     equations, conditions, unknowns, advice = FAULTS[name]
     domain = {x: (0, 1), t: (0, 0.1)} if equations[0].has(t) else {x: (0, 1)}

@@ -46,7 +46,9 @@ def test_a_spectral_reference_has_converged(reference):
 
 
 def layer(thickness):
-    return train.Problem([thickness**2 * u(x).diff(x, 2) - u(x)], [u(0) - 1, u(1) - np.exp(-1 / thickness)], {x: (0, 1)})
+    return train.Problem(
+        [thickness**2 * u(x).diff(x, 2) - u(x)], [u(0) - 1, u(1) - np.exp(-1 / thickness)], {x: (0, 1)}
+    )
 
 
 @slow

@@ -49,7 +49,7 @@ def test_one_artifact_picks_the_slab_on_every_target(growth, tmp_path, stand_in,
         np.testing.assert_allclose(net(ts), expected, rtol=1e-5)
     require("gfortran")
     for host in ("c", "fortran"):
-        np.testing.assert_allclose(np.ravel(inline_hosts.call(host, path, ts)), expected, rtol=1e-9)
+        np.testing.assert_allclose(inline_hosts.call(host, path, ts)["y"], expected, rtol=1e-9)
     host, found = Host(path), np.zeros(len(ts))
     host.predict(len(ts), ts, found)
     np.testing.assert_allclose(found, expected, rtol=1e-9)

@@ -11,7 +11,7 @@ from scipy.linalg import norm
 from pinnion.train._networks.ansatz import UNKNOWNS, Ansatz
 from pinnion.train._optimisers.objective import POINTS
 from pinnion.train._problems.initial import InitialValue
-from pinnion.train._problems.regions import Region
+from pinnion.train._problems.regions import JetRegion, Region
 
 from .bases import Waves
 from .correction import Correction, correct, relative
@@ -21,6 +21,7 @@ from .linearised import State
 
 _HARMLESS = 1e-4  # a guess below this stands
 _NULL = 1e-6  # problems with one solution have ratios of 1e-4 and more
+_NEARLY_NULL = 1e-2  # where conditions are too few by count. What a missing one lets in is not smooth at the start
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Estimator:
         """The points of the regions in `given` are the user's own."""
         self.equations = ErrorEquations(ansatz, given, marching)
         self._ansatz, self._system = ansatz, ansatz.system
+        self.is_short_of_conditions = not given and any(map(self._lacks_conditions, range(len(ansatz.system.box))))
 
     def __call__(self, slabs: Sequence[State]) -> Estimate:
         found: list[Correction] = []
@@ -93,13 +95,23 @@ class Estimator:
             found[name] = own.view(guess.dtype).reshape(guess.shape)
         return found
 
+    def _lacks_conditions(self, axis: int) -> bool:
+        """Whether it has fewer along `axis` than its order. That is no proof: a coefficient may vanish at an end."""
+        regions = [r for r in (*self._system.regions, *self.equations.held) if isinstance(r, JetRegion)]
+        orders = [i[axis] for r in regions if r.role == "equation" for operator in r.operators for i, _ in operator]
+        faces = [(r.width, r.box) for r in regions if r.role == "condition"]
+        faces += [(1, box) for box in self._system.exact.values()]
+        count = sum(width for width, box in faces if not np.ptp(box[axis]))
+        return axis not in self._ansatz.network.periodic and count < max(orders, default=0)
+
     def _has_null_space(self, state: State) -> bool:
         """Whether some smooth change of the fields and the unknowns leaves every residual as it is."""
         system, box = self._system, self.equations.box(state)
         if system.held and not system.unknowns:
             return False
         size = min(30 * len(box) ** 3, max(400 // system.outputs, 16))
-        basis = Waves.over(box, size, self._ansatz.network.periodic, band=0.4)
+        band, limit = (0.7, _NEARLY_NULL) if self.is_short_of_conditions else (0.4, _NULL)
+        basis = Waves.over(box, size, self._ansatz.network.periodic, band)
         try:
             blocks, fields = self.equations.blocks(state, basis), self.equations.fields(state, basis)
         except FloatingPointError:
@@ -109,7 +121,7 @@ class Estimator:
         of_unknowns = above[:, size * system.outputs :]
         of_unknowns /= np.maximum(norm(of_unknowns, axis=0), 1e-300) * np.sqrt(size)
         units = np.eye(above.shape[1])[size * system.outputs :] / np.sqrt(size)
-        return least_ratio(above, np.vstack([below, units])) < _NULL
+        return least_ratio(above, np.vstack([below, units])) < limit
 
 
 def is_zero(sizes: np.ndarray, errors: np.ndarray, expected: np.ndarray) -> np.ndarray:

@@ -226,7 +226,11 @@ class Perceptron(Network):
     def with_inputs(self, weights: Stored, gains: Any, shifts: Any) -> Stored:
         kernel, rows = weights["layer_0/kernel"], np.pad(self._plain, ((0, 0), (0, len(self._phases))))
         stretched = kernel * (1 + (np.subtract(gains, 1) @ rows)[:, None])
-        return {**weights, "layer_0/kernel": stretched, "layer_0/bias": weights["layer_0/bias"] + shifts @ rows @ kernel}
+        return {
+            **weights,
+            "layer_0/kernel": stretched,
+            "layer_0/bias": weights["layer_0/bias"] + shifts @ rows @ kernel,
+        }
 
     def inheriting(self, weights: Stored) -> Stored:
         found = {name: array.copy() for name, array in self.weights.items()}

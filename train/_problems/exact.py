@@ -23,12 +23,18 @@ def read_ansatz(given: Any, coordinates: Sequence[str]) -> dict[AppliedUndef, sp
         raise PinnionError(f"`ansatz` must be a dict from a field to an expression, {example}, not {given!r:.60}.")
     for field, form in (given or {}).items():
         if not _is_plain(field, coordinates) or not isinstance(form, sp.Expr):
-            raise PinnionError(f"`ansatz` must map a field of coordinates to an expression, {example}, not {field}: {form}.")
+            raise PinnionError(
+                f"`ansatz` must map a field of coordinates to an expression, {example}, not {field}: {form}."
+            )
         if field not in (uses := field_uses(form)):
-            raise PinnionError(f"The ansatz of {field} must hold {field}, which there is the network's output, {example}.")
+            raise PinnionError(
+                f"The ansatz of {field} must hold {field}, which there is the network's output, {example}."
+            )
         derived = [use for d in form.atoms(sp.Derivative) for use in field_uses(d)]
         if derived or not all(_is_plain(use, coordinates) and (use.name != field.name or use == field) for use in uses):
-            raise PinnionError(f"The ansatz of {field} may hold fields only as they stand: at no other place, and with no derivative.")
+            raise PinnionError(
+                f"The ansatz of {field} may hold fields only as they stand: at no other place, and with no derivative."
+            )
         if beyond := {s.name for s in form.free_symbols} & set(coordinates) - set(map(str, field.args)):
             raise PinnionError(f"The ansatz of {field} uses {min(beyond)}, which is not among that field's arguments.")
     return dict(given or {})
@@ -46,7 +52,9 @@ def is_held(translator: Translator, condition: sp.Expr, name: str) -> bool:
     ends = dict(zip(translator.coordinates, translator.box.tolist(), strict=True))
 
     def moved(form: sp.Expr) -> sp.Expr:
-        places = {s: 0.137 * ends[s.name][1] + 0.153 * ends[s.name][0] + 0.71 * s for s in form.free_symbols if s.name in ends}
+        places = {
+            s: 0.137 * ends[s.name][1] + 0.153 * ends[s.name][0] + 0.71 * s for s in form.free_symbols if s.name in ends
+        }
         return form.xreplace(places | {use: use for use in field_uses(form)})
 
     elsewhere = {field: moved(form) for field, form in translator.ansatz.items()}
@@ -66,7 +74,9 @@ def _sizes(translator: Translator, condition: sp.Expr) -> tuple[float, float]:
     whole, random = translator.rewrite(condition), np.random.default_rng(0)
     jets = {jet: sp.Dummy(real=True) for jet in sorted(whole.atoms(Jet), key=sp.default_sort_key)}
     whole = whole.xreplace(jets)
-    evaluate = compiled([*translator.arguments, *jets.values()], [whole, sp.S.Zero, *map(whole.diff, jets.values())])(np)
+    evaluate = compiled([*translator.arguments, *jets.values()], [whole, sp.S.Zero, *map(whole.diff, jets.values())])(
+        np
+    )
     given = [*random.uniform(*translator.box.T, (16, len(translator.box))).T, *translator.constants.values()]
     with np.errstate(all="ignore"):
         slopes = evaluate(*given, *random.uniform(0.5, 1, (len(jets), 16)))[1:]

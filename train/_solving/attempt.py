@@ -154,8 +154,9 @@ def train(
     """From `state`, until the error is below `aim` or stays. At each of some steps it gives up above some error."""
     model, last, reason, estimate = trainer.model, trainer.formulation.phases[-1], None, None
     model.set_state(state)
-    first, limits = model.steps, dict(patience)
-    watch = Watch(max(last.first, first), last.method._patience, converged_loss(aim))
+    first, limits = max(last.first, model.steps), dict(patience)
+    looks = {*limits, *(last.method._patience * 2**n for n in range(1, 20))}  # a large loss may hide a small error
+    watch = Watch(first, last.method._patience, converged_loss(aim))
     with budget.running():
         while not (budget.ended or reason):
             pause = watch.interval - model.steps % watch.interval if budget.steps is None else budget.steps
@@ -165,9 +166,10 @@ def train(
                 estimate = trainer.estimator([model.state])
                 if aim / 2 < estimate.error < max(WRONG, 100 * aim) and estimate.scatter < estimate.error / 2:
                     reason, watch.goal = None, loss * (aim / 4 / estimate.error) ** 2
-            elif not reason and model.steps - first in limits and watch.is_slow():
+            elif not reason and budget.steps is None and (model.steps - first) in looks and watch.is_slow():
                 estimate = trainer.estimator([model.state])
-                if estimate.error > limits[model.steps - first]:
+                if estimate.error > limits.get(model.steps - first, math.inf):
                     break
+                reason = "converged" if estimate.error < aim / (10 if aim == AIM else 2) else None
     state = model.state
     return Attempt(trainer, [state], estimate or trainer.estimator([state]), reason or budget.ended)

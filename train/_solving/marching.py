@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -55,6 +54,7 @@ class March:
         self.trainer, self._budget, self._axis = trainer, budget, trainer.marching.axis
         formulation = trainer.formulation
         self._ansatz, self._system = formulation.ansatz, formulation.problem
+        self._equations = trainer.estimator.equations
         self._is_ode = len(self._system.box) == 1
         last = formulation.phases[-1]
         self._first, self.steps = last.first, last.method._patience * (3 if self._is_ode else 6) // 10
@@ -90,11 +90,15 @@ class March:
         """The next slab, and a length for the one after. None if no length will do."""
         start, end = self._system.box[self._axis]
         power, growth, failed = 1 / 8 if self._is_ode else 1 / 4, 2.0, list[Slab | None]()
-        shortest = max(300 * np.finfo(self._ansatz.dtype).eps * abs(now), (end - start) * (1e-30 if self._is_ode else 1e-4))
+        shortest = max(
+            300 * np.finfo(self._ansatz.dtype).eps * abs(now), (end - start) * (1e-30 if self._is_ode else 1e-4)
+        )
         while length > shortest and not self._budget.ended:
             length = end - now if length > 0.8 * (end - now) else min(length, (end - now) / 2)
             box = self._box(now, end if length == end - now else now + length)
-            slab = self._train(list(self._starts(box, slabs, failed)), slabs, self.steps, target)
+            # The first slab has nothing to set out from, and a shorter one has the same initial values to learn.
+            steps = self.steps * (1 if slabs or self._is_ode else 1 + failed.count(None))
+            slab = self._train(list(self._starts(box, slabs, failed)), slabs, steps, target)
             error = slab.error if slab else math.inf
             factor = 0.9 * (target / max(error, 1e-300)) ** power
             if slab and error <= target:
@@ -134,9 +138,10 @@ class March:
         # A Fourier series whose period is longer than the slab converges on it as fast as polynomials do.
         turns, phases = np.divmod(np.arange(SINES.width), 2)
         weights = {name: 0 * array for name, array in self._ansatz.weights(state).items()}
-        weights |= {"layer_0/kernel": np.pi / 1.6 / self.trainer.estimator.equations.linearised.order * (turns[None] + 1), "layer_0/bias": np.pi / 2 * phases}
+        lowest = np.pi / 1.6 / self._equations.linearised.order
+        weights |= {"layer_0/kernel": lowest * (turns[None] + 1), "layer_0/bias": np.pi / 2 * phases}
         # Its points gather at the ends, where a fit is freest.
-        (low, high), name = state[BOX][0], POINTS + self.trainer.estimator.equations.inside.name
+        (low, high), name = state[BOX][0], POINTS + self._equations.inside.name
         points = low + (high - low) * np.sin(np.pi / 2 * (state[name] - low) / (high - low)) ** 2
         return state | {NETWORK + k: w for k, w in weights.items()} | {name: points} | damped(self.trainer, 1e-13)
 
@@ -172,7 +177,6 @@ class March:
         except NotFinite:
             self._not_finite = True
             return None
-        if os.environ.get("M"): print(f"  {low:.4g}+{high-low:.3g} steps {model.steps} loss {loss:.0e}", *(f"{l:.0e}" for l,_ in raced), f"{budget.seconds:.1f}s", end=" " if loss <= max(_SANE**2, 0) else "\n")
         if loss > _SANE**2 or (budget.ended and target < math.inf and loss > target**2):
             return None
         state = model.state
@@ -183,8 +187,7 @@ class March:
         largest = np.max([slab.correction.sizes * ~slab.zero for slab in slabs] or [0 * expected], 0)
         sizes = np.where(zero, expected, np.maximum(correction.sizes, _FLOOR**2 * largest))
         share = (high - low) / np.ptp(self._system.box[self._axis])
-        error = relative(np.maximum(passed_on(self.trainer.estimator.equations, correction), share * correction.own_errors), sizes)
-        if os.environ.get("M"): print(f"err {error:.1e} own {relative(correction.own_errors, sizes):.1e} all {relative(correction.errors, sizes):.1e} left {correction.left:.2f} n {correction.basis.size}")
+        error = relative(np.maximum(passed_on(self._equations, correction), share * correction.own_errors), sizes)
         return Slab(state, correction, error, sizes, zero)
 
     def _joined(self, state: State, before: Slab | None) -> State:
@@ -192,7 +195,7 @@ class March:
         assert self.trainer.marching is not None
         state, guide = dict(state), before.state if before else state
         # Half of the points at the start go where the equations' points have found something sharp.
-        inside = guide[POINTS + self.trainer.estimator.equations.inside.name]
+        inside = guide[POINTS + self._equations.inside.name]
         for region in self.trainer.marching.starts:
             x, box = state[POINTS + region.name], self._ansatz.at(state).box_of(region)
             moved = np.clip(inside[len(inside) - min(len(x), len(inside)) // 2 :], *box.T)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Mapping
@@ -231,7 +230,9 @@ class Formulation(Programs):
     @property
     def given(self) -> list[Region]:
         """The regions whose points are the user's own."""
-        return [r for r in self.problem.regions if r.points is not None or (r is self._interior and r not in self.drawn)]
+        return [
+            r for r in self.problem.regions if r.points is not None or (r is self._interior and r not in self.drawn)
+        ]
 
     @property
     def adapted(self) -> list[str]:

@@ -41,7 +41,9 @@ class Setting:
         self._far = tolerance or max(AIM * (1 if len(problem.box) == 1 else 10), rounding)
 
     def falls_short(self, attempt: Attempt) -> bool:
-        """And whether another attempt could help, as it cannot with noisy observations."""
+        """And whether another attempt could help, as it cannot with noisy observations or too few conditions."""
+        if attempt.estimate.undetermined and attempt.trainer.estimator.is_short_of_conditions:
+            return False
         is_noise = attempt.estimate.scatter > attempt.error / 2 and attempt.error < LOST
         return self._is_free and not self.budget.ended and attempt.error > self._far and not is_noise
 

@@ -134,7 +134,9 @@ class Solution:
         state = self._state
         if not all(np.array_equal(array, self._judged[name], equal_nan=True) for name, array in state.items()):
             slabs = self._slab_states()
-            self._attempt = dataclasses.replace(self._attempt, slabs=slabs, estimate=self._attempt.trainer.estimator(slabs))
+            self._attempt = dataclasses.replace(
+                self._attempt, slabs=slabs, estimate=self._attempt.trainer.estimator(slabs)
+            )
             self._judged = state
         return self._attempt
 
@@ -226,7 +228,9 @@ class Solution:
             held_out = f"  (held out: {fresh[name]:.1e})" if name in fresh else ""
             lines.append(f"  {name:{width}}  {loss:.1e}{held_out}")
         for name, value in self.unknowns.items():
-            lines.append(f"  {name} = {value} ± {np.array2string(np.array(spreads[name]), formatter={'all': '{:.1e}'.format})}")
+            lines.append(
+                f"  {name} = {value} ± {np.array2string(np.array(spreads[name]), formatter={'all': '{:.1e}'.format})}"
+            )
         return "\n".join(lines + ([] if self.success else [self._doubt()]))
 
 

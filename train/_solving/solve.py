@@ -102,11 +102,15 @@ def _marching(formulation: Formulation, march: Any) -> InitialValue | bool | Non
     if march is None or march is False:
         return march
     if march is not True and str(march) not in problem.coordinates:
-        raise PinnionError(f"`march` must be None, False or one of {', '.join(problem.coordinates)}, not {march!r:.60}.")
+        raise PinnionError(
+            f"`march` must be None, False or one of {', '.join(problem.coordinates)}, not {march!r:.60}."
+        )
     found = find_time(problem) if march is True else None
     found = found or initial_value(problem, -1 if march is True else problem.coordinates.index(str(march)))
     if formulation.given:
-        raise PinnionError("A problem cannot march on points of your own. Give `points` a sampler, or leave `march` out.")
+        raise PinnionError(
+            "A problem cannot march on points of your own. Give `points` a sampler, or leave `march` out."
+        )
     return found
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -67,7 +66,6 @@ class Sweeps:
             if not (pieces := self._refinement(formulation.ansatz, slabs, steps)):
                 break
             found, slabs = march.sweep(math.inf, pieces)
-            if os.environ.get("M"): print("PASS", found and found.error, len(slabs), budget.seconds, budget.taken)
             if found is None or found.shortfall:
                 break
             idle = 0 if found.error < best.error / 1.5 else idle + 1
