@@ -9,11 +9,12 @@ from types import ModuleType
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from pinnion.train._networks.ansatz import Ansatz
 from pinnion.train._networks.networks import FlaxNetwork, Network
-from pinnion.train._problems.regions import JetRegion, Jets, Operator, derivative
+from pinnion.train._problems.regions import JetRegion, Jets, Operator, derivative, uniform
 
 
 def built_in_conditions(ansatz: Ansatz, network: Network | None = None) -> list[JetRegion]:
@@ -22,10 +23,10 @@ def built_in_conditions(ansatz: Ansatz, network: Network | None = None) -> list[
     if not isinstance(network, FlaxNetwork):
         return []
     random, size = np.random.default_rng(0), len(box)
-    x = np.broadcast_to(random.uniform(*box.T, (4, size)), (size, 2, 4, size))
+    x = np.broadcast_to(uniform(random, box, 4), (size, 2, 4, size))
     x = np.where(np.eye(size, dtype=bool)[:, None, None], box[:, :, None, None], x)  # on each end of each axis
     operators = [derivative(tuple(index)) for index in np.eye(size + 1, size, -1, int).tolist()]
-    jets = jax.jit(functools.partial(network.jets, x=x.reshape(-1, size), operators=operators))
+    jets = jax.jit(lambda weights: network.jets(weights, jnp.reshape(x, (-1, size)), operators))
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
         first, second = (
             jets({name: w + random.normal(0, 0.1, w.shape) for name, w in network.weights.items()}) for _ in range(2)

@@ -43,7 +43,7 @@ class ErrorEquations:
     def __init__(self, ansatz: Ansatz, given: Collection[Region], marching: InitialValue | None) -> None:
         """The points of the regions in `given` are the user's own."""
         self.ansatz, self.system, self._given = ansatz, ansatz.system, given
-        self.time = marching and marching.axis
+        self.time = marching.axis if marching else None
         self.starts = [*(marching.starts if marching else ()), *self.system.held]  # these join a slab to the one before
         self.held = [*self.system.held, *built_in_conditions(ansatz)]
         self.linearised = Linearised(ansatz, self.held)

@@ -72,8 +72,8 @@ class Estimator:
             errors, sizes, corrected_sizes, scatters, expected = np.tensordot(shares, parts, 1)
             zero = is_zero(sizes, errors, expected) & (errors <= 1e-6 * expected)
             # The truth is about u + e, so that an error far larger than u is still 100%.
-            sizes = np.where(zero, expected, np.maximum(sizes, corrected_sizes))
-            guesses = sum(share * slab.errors * slab.is_guess for share, slab in zip(shares, slabs, strict=True))
+            sizes = np.asarray(np.where(zero, expected, np.maximum(sizes, corrected_sizes)))
+            guesses = shares @ [slab.errors * slab.is_guess for slab in slabs]
             error, first = relative(errors + scatters, sizes), slabs[0]
             undetermined = self._has_null_space(first.state)
         unknown = undetermined or zero.all() or not relative(guesses, sizes) <= _HARMLESS or np.isnan(error)

@@ -88,7 +88,7 @@ class Network(abc.ABC):
     def __init__(self, middle: Any, radius: Any) -> None:
         self._middle, self._radius = middle, radius
 
-    def over(self, box: jax.Array) -> Self:
+    def over(self, box: Any) -> Self:
         """The same network, stretched over another box."""
         moved = copy.copy(self)
         moved._middle, moved._radius = (box[:, 0] + box[:, 1]) / 2, (box[:, 1] - box[:, 0]) / 2

@@ -12,6 +12,7 @@ from sympy.core.function import AppliedUndef
 
 from pinnion.runtime import PinnionError
 
+from .regions import uniform
 from .symbolic import Jet, Translator, compiled, field_uses
 
 _ROUNDING = 1e-10
@@ -77,7 +78,7 @@ def _sizes(translator: Translator, condition: sp.Expr) -> tuple[float, float]:
     evaluate = compiled([*translator.arguments, *jets.values()], [whole, sp.S.Zero, *map(whole.diff, jets.values())])(
         np
     )
-    given = [*random.uniform(*translator.box.T, (16, len(translator.box))).T, *translator.constants.values()]
+    given = [*uniform(random, translator.box, 16).T, *translator.constants.values()]
     with np.errstate(all="ignore"):
         slopes = evaluate(*given, *random.uniform(0.5, 1, (len(jets), 16)))[1:]
         return np.abs(evaluate(*given, *np.zeros((len(jets), 16)))[0]).max(), np.max([np.abs(s).max() for s in slopes])

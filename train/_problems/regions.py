@@ -28,6 +28,10 @@ Constants = Mapping[str, Any]  # the unknowns and parameters, by name
 INTERIOR = "interior"  # the region that the equations share
 
 
+def uniform(random: np.random.Generator, box: np.ndarray, n: int) -> np.ndarray:
+    return random.uniform(box[:, 0], box[:, 1], (n, len(box)))
+
+
 def derivative(index: Index) -> Operator:
     return ((index, 1.0),)
 
@@ -53,7 +57,7 @@ class Region:
         return sum(self.terms.values())
 
     def uniform(self, random: np.random.Generator, n: int) -> np.ndarray:
-        return random.uniform(self.box[:, 0], self.box[:, 1], (n, len(self.box)))
+        return uniform(random, self.box, n)
 
     def box_within(self, whole: np.ndarray, moved: Any) -> Any:
         """Its box, when the ends of the `whole` domain are `moved`."""
@@ -143,7 +147,8 @@ class System(abc.ABC):
         sites = np.repeat([kinds.index(axes) for axes in self.axes], 1 + self.is_complex)
 
         def fields(xp: ModuleType, x: Any, jets: Jets, constants: Constants, data: Any) -> list[jax.Array]:
-            return [self.shown(x, sum((sites == at) * site[value] for at, site in enumerate(jets)), constants)]
+            outputs: Any = sum((sites == at) * site[value] for at, site in enumerate(jets))
+            return [self.shown(x, outputs, constants)]
 
         return JetRegion(
             name="",

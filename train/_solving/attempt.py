@@ -24,7 +24,7 @@ from pinnion.runtime.support.processor import allowed_cores
 from pinnion.train._estimating.estimate import Estimate, Estimator
 from pinnion.train._optimisers.objective import POINTS
 from pinnion.train._problems.initial import InitialValue
-from pinnion.train._problems.regions import count
+from pinnion.train._problems.regions import count, uniform
 
 from .budget import Budget, Reason
 from .program import Formulation
@@ -86,8 +86,8 @@ class Trainer:
         most = max(len(points) for name, points in slabs[0].items() if name.startswith(POINTS))
 
         def fresh(state: State) -> State:
-            ends = {POINTS + region.name: ansatz.at(state).box_of(region).T for region in drawn}
-            return state | {name: random.uniform(*box, state[name].shape) for name, box in ends.items()}
+            ends = {POINTS + region.name: ansatz.at(state).box_of(region) for region in drawn}
+            return state | {name: uniform(random, box, len(state[name])) for name, box in ends.items()}
 
         found = self.losses([fresh(s) for s in slabs for _ in range(math.ceil(HELD_OUT_POINTS / most / len(slabs)))])
         return {term: found[term] for region in drawn for term in region.terms}

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from pinnion.train._networks.ansatz import NETWORK, UNKNOWNS, Ansatz
+from pinnion.train._networks.networks import Stored
 from pinnion.train._optimisers.objective import POINTS
 from pinnion.train._problems import scales
 
@@ -37,7 +38,8 @@ def carried(
     Only an MLP can take new `sizes`, or look at a part of its box. Another network keeps its scales, and is stretched.
     """
     formulation, old = trainer.formulation, source.at(state)
-    network, weights = formulation.ansatz.network, source.weights(state)
+    network = formulation.ansatz.network
+    weights: Stored = {name: state[NETWORK + name] for name in source.network.weights}
     offset, amplitude = old.scales.offset, old.scales.amplitude
     if network.is_adjustable and old.scaling and formulation.ansatz.scaling:
         seen = box if seen is None else seen
@@ -52,7 +54,7 @@ def carried(
     elif source.system.held:
         offset = formulation.ansatz.scales.offset
     found = placed(trainer, box, (offset, amplitude))
-    adapted = {name: state[name] for name in formulation.adapted if np.shape(state.get(name)) == found[name].shape}
+    adapted = {name: state[name] for name in formulation.adapted if np.shape(state.get(name, 0)) == found[name].shape}
     return (
         found
         | {NETWORK + name: array for name, array in network.inheriting(weights).items()}

@@ -25,8 +25,9 @@ def disagreeing_corners(trainer: Trainer, state: State) -> list[np.ndarray]:
     for corner in map(np.array, itertools.product(*formulation.problem.box)):
         rows = []
         for region in formulation.drawn:
-            is_value = isinstance(region, JetRegion) and region.operators == linearised.values.operators
-            if is_value and region.role == "condition" and len(region.sites) == 1 and _touches(region, corner):
+            if not isinstance(region, JetRegion) or region.operators != linearised.values.operators:
+                continue
+            if region.role == "condition" and len(region.sites) == 1 and _touches(region, corner):
                 residuals, slopes, _ = linearised.slopes(state, region, corner[None])
                 row = np.column_stack([slopes[0, 0, 0] * scales.amplitude, residuals[0]])
                 rows.append(row / scales.residuals[region.name][:, None])

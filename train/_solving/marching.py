@@ -137,7 +137,7 @@ class March:
             return state
         # A Fourier series whose period is longer than the slab converges on it as fast as polynomials do.
         turns, phases = np.divmod(np.arange(SINES.width), 2)
-        weights = {name: 0 * array for name, array in self._ansatz.weights(state).items()}
+        weights = {name: 0 * array for name, array in self._ansatz.network.weights.items()}
         lowest = np.pi / 1.6 / self._equations.linearised.order
         weights |= {"layer_0/kernel": lowest * (turns[None] + 1), "layer_0/bias": np.pi / 2 * phases}
         # Its points gather at the ends, where a fit is freest.

@@ -94,7 +94,8 @@ class Remedies:
     def _another_start(self, best: Attempt) -> Attempt | None:
         self._budget.trying("another start")
         old, options = best.trainer.formulation, self._setting.options
-        other = Formulation(old.problem, **options | {"network": old.network, "seed": options.get("seed", 0) + 1})
+        changes: dict[str, Any] = {"network": old.network, "seed": options.get("seed", 0) + 1}
+        other = Formulation(old.problem, **options | changes)
         state = best.trainer.untrained | {name: other.state[name] for name in other.ansatz.trained}
         return self._setting.attempt(best.trainer, state)
 

@@ -59,7 +59,8 @@ class Setting:
         """With its box and scales as state; and with the network of the attempt that it is `like`."""
         network = {"network": like.trainer.formulation.network} if like else {}
         weights = {"weights": {**changes.get("weights", {}), **self.options.get("weights", {})}}
-        return Formulation(problem, **(network | changes | self.options | weights), framed=True)
+        options: dict[str, Any] = network | changes | self.options | weights
+        return Formulation(problem, **options, framed=True)
 
     def wider(self, network: Any) -> MLP | None:
         if "network" in self.options or not isinstance(network, MLP):

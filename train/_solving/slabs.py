@@ -18,6 +18,7 @@ from pinnion.train._optimisers.methods import SUMS
 from pinnion.train._optimisers.objective import WEIGHTS
 from pinnion.train._problems.derivatives import Index
 from pinnion.train._problems.initial import InitialValue
+from pinnion.train._problems.regions import uniform
 
 from .program import Formulation, Programs, RowFunction
 
@@ -87,7 +88,7 @@ class Slabs(Programs):
 
     def program(self, entries: Mapping[str, Entry], state: Mapping[str, np.ndarray] | None = None) -> Program:
         one = self._one.program(entries, self.state if state is None else state)
-        x = np.random.default_rng(0).uniform(*self._domain.T, (256, len(self._domain))).astype(self.dtype)
+        x = uniform(np.random.default_rng(0), self._domain, 256).astype(self.dtype)
         metadata = {**one.metadata, "domain": self._domain.tolist(), "slabs": self._count}
         return dataclasses.replace(one, metadata=metadata, examples={"x": x})
 

@@ -68,7 +68,7 @@ def solve(
     for line in [*str(problem).splitlines(), *setting.plain.notes]:
         with Progress(line):
             pass
-    attempt = _attempts(setting, marching, start and start._now())
+    attempt = _attempts(setting, marching, None if start is None else start._now())
     budget.finish()
     solution = Solution(attempt, budget, tolerance or WRONG, time.perf_counter() - started)
     if not solution.success:

@@ -54,8 +54,8 @@ class Sweeps:
         low, high = self._setting.plain.ansatz.cast(self._setting.problem.box[axis])
         pieces = []
         if start and start.slabs[0][BOX][axis, 0] == low:
-            source, ends = start.trainer.formulation.ansatz, [(s, *s[BOX][axis]) for s in start.slabs]
-            pieces = [Piece(source, s, first, min(last, high), march.steps) for s, first, last in ends if first < high]
+            source, ends = start.trainer.formulation.ansatz, [(s, s[BOX][axis]) for s in start.slabs]
+            pieces = [Piece(source, s, a, min(b, high), march.steps) for s, (a, b) in ends if a < high]
         (best, slabs), idle = march.sweep(max(aim / 3, _FIRST_TARGET), pieces), 0
         steps = march.steps
         while best and not best.shortfall and best.error > aim / 2 and idle < _MOST_IDLE:
@@ -96,7 +96,8 @@ class Sweeps:
         for halved in (worst / 3, worst, math.inf):
             pieces = []
             for slab in slabs:
-                ends = np.linspace(*slab.state[BOX][self._timed.axis], 2 + (slab.error >= halved))
+                start, end = slab.state[BOX][self._timed.axis]
+                ends = np.linspace(start, end, 2 + (slab.error >= halved))
                 own = steps if slab.error > worst / 30 else steps // 2
                 pieces += [Piece(source, slab.state, low, high, own) for low, high in itertools.pairwise(ends)]
             share = left / sum(piece.steps for piece in pieces)
