@@ -1,4 +1,4 @@
-"""The differential equations of `examples/`: each one's error, and its times to compile and to train.
+"""The differential equations of `examples/`: each one's error and estimate, and where its time goes.
 
     python benchmarks/cases.py                      every case, then Poisson and Burgers beside DeepXDE (40 minutes)
     python benchmarks/cases.py poisson heat         some cases
@@ -10,6 +10,7 @@ cores that the process is allowed, so `taskset -c 0` gives the figures for one.
 """
 
 import argparse
+import contextlib
 import functools
 import importlib
 import os
@@ -18,10 +19,12 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 from pinnion import train
+from pinnion.train._estimating.estimate import Estimator
 
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent / "examples"))
@@ -60,16 +63,36 @@ def solve_cold(problem, **options):
         return train.solve(problem, **options)
 
 
+@contextlib.contextmanager
+def timing_estimates():
+    """Gives a list, which gets the seconds of each step in estimating an error."""
+    seconds = []
+
+    def timed(method):
+        def run(*arguments):
+            started = time.perf_counter()
+            found = method(*arguments)
+            seconds.append(time.perf_counter() - started)
+            return found
+
+        return run
+
+    methods = {name: timed(getattr(Estimator, name)) for name in ("__init__", "correct", "gather")}
+    with mock.patch.multiple(Estimator, **methods):
+        yield seconds
+
+
 def run_case(name, arguments):
     case, seconds = importlib.import_module(name), CASES[name]
     problem, options = case.problem, getattr(case, "options", {}) | {"seconds": arguments.seconds or seconds}
     if arguments.reported:
         problem, options = getattr(case, "with_data", problem), case.reported | {"callback": None}
-    solution = solve_cold(problem, device=arguments.device, seed=arguments.seed, **options)
-    error = error_of(name, solution)
+    with timing_estimates() as estimating:
+        solution = solve_cold(problem, device=arguments.device, seed=arguments.seed, **options)
+    error, share = error_of(name, solution), sum(estimating) / (solution.compile_seconds + solution.seconds)
     print(
-        f"{name:16}{error:9.1e}{solution.compile_seconds:11.1f}{solution.seconds:9.1f}{solution.steps:8}"
-        f"  {solution.reason}",
+        f"{name:16}{error:9.1e}{solution.error:10.1e}{solution.compile_seconds:11.1f}{solution.seconds:9.1f}"
+        f"{share:12.0%}{solution.steps:8}  {solution.reason}{', warned' * (not solution.success)}",
         flush=True,
     )
     if arguments.plots:
@@ -118,7 +141,7 @@ def main():
     names = arguments.names or known
     os.environ.setdefault("PINNION_QUIET", "1")
     if set(names) & set(CASES):
-        print(f"{'case':16}{'error':>9}{'compile s':>11}{'train s':>9}{'steps':>8}  stopped")
+        print("case                error  estimate  compile s  train s  estimating   steps  stopped")
     for name in names:
         if name in CASES:
             run_case(name, arguments)
