@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import shutil
 import sys
@@ -89,7 +90,7 @@ class TrainingProgress(Progress):
         if self._steps is not None:
             parts[0] += f"/{self._first + self._steps}"
             parts.append(f"{duration((self._first + self._steps - step) / rate)} left")
-        elif self._seconds is not None:
+        elif self._seconds is not None and self._seconds < math.inf:
             parts.append(f"at most {duration(self._seconds - elapsed)} left")
         self.update(
             ", ".join([*filter(None, [place]), *parts, *(f"{name} {value:.3g}" for name, value in losses.items())])

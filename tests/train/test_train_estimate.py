@@ -116,6 +116,13 @@ FAULTS = {
     "only slopes": ([u(x).diff(x, 2)], [u(x).diff(x).subs(x, end) - 1 for end in (0, 1)], {}, "condition seems to be"),
     "an open end": ([HEAT], [u(x, 0) - sp.sin(x), u(0, t)], {}, "condition seems to be missing"),
     "no start": ([u(x, t).diff(t) - 30 * u(x, t).diff(x, 2) - 1], [u(0, t), u(1, t)], {}, "condition seems to be"),
+    "no inflow": ([u(x, t).diff(t) + 5 * u(x, t).diff(x)], [u(x, 0) - x, u(1, t) - 1 + 5 * t], {}, "condition seems"),
+    "one field open": (
+        [HEAT, v(x, t).diff(t) - v(x, t).diff(x, 2) - u(x, t)],
+        [u(x, 0) - sp.sin(sp.pi * x), v(x, 0) - 1, u(0, t), u(1, t)],
+        {},
+        "condition seems to be missing",
+    ),
     "an eigenproblem": ([u(x).diff(x, 2) + k * u(x)], [u(0), u(1)], {k: 8.0}, "trivial solution"),
     "no solution": ([u(x).diff(x, 2) + 9 * sp.exp(u(x))], [u(0), u(1)], {}, "stalled at a large loss"),
 }
@@ -131,3 +138,19 @@ def test_a_fault_in_the_problem_is_named(device, name):
         solution = train.solve(train.Problem(equations, conditions, domain, unknowns=unknowns), device=device)
     assert len(warned) == 1 and advice in str(warned[0].message), [str(w.message) for w in warned]
     assert not solution.success and advice in str(solution)
+
+
+@slow
+def test_a_source_between_the_points_shows_in_the_error(device):
+    spike = sp.exp(-(((x - 0.37) / 2e-5) ** 2)) / (2e-5 * sp.sqrt(sp.pi))
+    with pytest.warns(UserWarning, match="may be wrong"):
+        solution = train.solve(
+            train.Problem([u(x).diff(x, 2) + 1 + spike], [u(0), u(1)], {x: (0, 1)}), steps=40, device=device
+        )
+    exact = XS * (1 - XS) / 2 + np.minimum(0.63 * XS, 0.37 * (1 - XS))
+    assert solution.error == pytest.approx(error(solution(XS), exact), rel=0.2)
+
+
+@slow
+def test_a_start_at_rest_is_no_trivial_solution(device):
+    assert np.abs(quietly(train.ODE(lambda n, t: -n, 0.0, (0, 1)), device=device)(XS)).max() < 1e-6

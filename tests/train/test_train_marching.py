@@ -62,7 +62,7 @@ def test_the_model_of_slabs_follows_a_changed_parameter(device):
     steps, changed = solution.steps, 1 / (1 + (1e6 - 1) * np.exp(-1.02 * TS))
     solution.model.set_state({"parameters/rate": 1.02})
     assert not solution.success and within_tenfold(solution, error(solution(TS), changed))
-    solution.model.fit(more := 30 * len(solution.slabs))
+    solution.model.fit(more := 30)
     assert solution.steps == steps + more
     assert solution.success and within_tenfold(solution, error(solution(TS), changed))
 
@@ -149,3 +149,21 @@ def test_what_cannot_be_done_is_refused_before_compiling(conditions, more, optio
     problem = train.Problem([U.diff(t) - U.diff(x, 2) - 1], conditions, {x: (0, 1), t: (0, 1)}, **more)
     with pytest.raises(PinnionError, match=message):
         train.solve(problem, **options)
+
+
+@slow
+@pytest.mark.parametrize("march", [None, True])
+def test_a_short_pulse_is_not_stepped_over(device, march):
+    def rate(c, t):
+        return -0.02 * c + jnp.exp(-(((t - 50) / 0.005) ** 2)) / (0.005 * np.pi**0.5)
+
+    solution = quietly(train.ODE(rate, 1.0, (0, 168)), march=march, seconds=np.inf, device=device)
+    ts = np.arange(168) + 0.5
+    assert error(solution(ts), np.exp(-0.02 * ts) + (ts > 50) * np.exp(-0.02 * (ts - 50))) < 1e-5
+
+
+@slow
+def test_slabs_go_as_far_as_the_equation_has_a_value(device):
+    with pytest.warns(UserWarning, match=r"cannot go past t = (2|1\.99\d*), where the equation"):
+        solution = train.solve(train.ODE(lambda h, t: -jnp.sqrt(h), 1.0, (0, 3)), device=device)
+    assert error(solution(1.9 * XS), (1 - 0.95 * XS) ** 2) < 1e-6

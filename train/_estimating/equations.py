@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.spatial import KDTree
 
-from pinnion.train._networks.ansatz import Ansatz
+from pinnion.train._networks.ansatz import PARAMETERS, Ansatz
 from pinnion.train._optimisers.objective import DATA, POINTS, WEIGHTS
 from pinnion.train._problems.initial import InitialValue
-from pinnion.train._problems.regions import Region
+from pinnion.train._problems.regions import JetRegion, Region
 
 from .bases import Basis, Sample, Splines, Waves
 from .built_in import built_in_conditions
+from .features import sharp_places
 from .linearised import Linearised, State
 
 _MOST_WAVES, _MOST_POINTS = 1000, 3000
+_MOST_SHARP = {1: 200, 2: 16}  # breaks of the splines along each of so many coordinates
 
 
 class Block(NamedTuple):
@@ -48,6 +51,7 @@ class ErrorEquations:
         self.held = [*self.system.held, *built_in_conditions(ansatz)]
         self.linearised = Linearised(ansatz, self.held)
         self.inside = next((r for r in self.system.regions if r.role == "equation"), self.system.regions[0])
+        self._scanned: dict[bytes, list[np.ndarray]] = {}
 
     def blocks(self, state: State, basis: Basis) -> list[Block]:
         return [self._block(state, region, basis) for region in (*self.system.regions, *self.held)]
@@ -68,9 +72,13 @@ class ErrorEquations:
             most = min(_MOST_WAVES / outputs**0.5 / (5 if len(box) == 1 else 1), 2 * _MOST_WAVES / outputs)
             supported = max(len(points) / 2, 8) if self.inside in self._given else np.inf
             return Waves.over(box, int(min(most, supported)), periodic)
+        most = _MOST_SHARP[len(box)]
         # Where training has gathered its points, there is something to resolve.
         inner = np.quantile(points, np.linspace(0, 1, 41 if len(box) == 1 else 17)[1:-1], axis=0)
-        breaks = [np.union1d(np.clip(places, *ends), ends) for places, ends in zip(inner.T, box, strict=True)]
+        breaks = [
+            np.union1d(np.clip(places, low, high), [low, high, *sharp[(low < sharp) & (sharp < high)][:most]])
+            for places, sharp, (low, high) in zip(inner.T, self._sharp(state), box, strict=True)
+        ]
         return Splines(tuple(breaks), self.linearised.order + (6 if len(box) == 1 else 3), periodic)
 
     def box(self, state: State) -> np.ndarray:
@@ -79,6 +87,19 @@ class ErrorEquations:
     def by_field(self, squares: np.ndarray) -> np.ndarray:
         """Sums over the parts of each complex field."""
         return squares.reshape(len(self.system.axes), -1).sum(1)
+
+    def _sharp(self, state: State) -> list[np.ndarray]:
+        """Along each coordinate, over the whole domain. They can move only with the parameters."""
+        key = b"".join(state[PARAMETERS + name].tobytes() for name in self.system.parameters)
+        if key not in self._scanned:
+            regions = [r for r in self.system.regions if isinstance(r, JetRegion) and r not in self._given]
+            found: list[list[float]] = [[] for _ in self.system.box]
+            for region in regions:
+                frozen = functools.partial(self.linearised.frozen, state, region)
+                for axis in np.flatnonzero(np.ptp(region.box, axis=1)):
+                    found[axis].extend(sharp_places(frozen, region.box, axis))
+            self._scanned = {key: [np.array(places) for places in found]}
+        return self._scanned[key]
 
     def _block(self, state: State, region: Region, basis: Basis) -> Block:
         sample, data = self._sample(state, region, basis)

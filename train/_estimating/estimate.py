@@ -10,10 +10,11 @@ from scipy.linalg import norm
 
 from pinnion.train._networks.ansatz import UNKNOWNS, Ansatz
 from pinnion.train._optimisers.objective import POINTS
-from pinnion.train._problems.initial import InitialValue
-from pinnion.train._problems.regions import JetRegion, Region
+from pinnion.train._problems.initial import InitialValue, find_time
+from pinnion.train._problems.regions import Region
 
 from .bases import Waves
+from .conditions import too_few_conditions
 from .correction import Correction, correct, relative
 from .equations import ErrorEquations
 from .least_squares import least_ratio
@@ -28,7 +29,8 @@ _NEARLY_NULL = 1e-2  # where conditions are too few by count. What a missing one
 class Estimate:
     error: float  # of the worst field, relative and L2
     undetermined: bool = False  # whether the linearised problem has a null space
-    trivial: bool = False  # whether every field is zero, as far as can be told
+    lacks_conditions: bool = False  # whether a count of the conditions bears that out
+    trivial: bool = False  # whether every field is zero, where the user is likely to want another solution
     scatter: float = 0.0  # the part of the error that is owed to the observations' misfit
     corrected: dict[str, np.ndarray] = field(default_factory=dict)  # the unknowns, with their errors taken away
     standard_errors: dict[str, np.ndarray] = field(default_factory=dict)
@@ -39,7 +41,8 @@ class Estimator:
         """The points of the regions in `given` are the user's own."""
         self.equations = ErrorEquations(ansatz, given, marching)
         self._ansatz, self._system = ansatz, ansatz.system
-        self.is_short_of_conditions = not given and any(map(self._lacks_conditions, range(len(ansatz.system.box))))
+        self._is_box, timed = not given, marching or find_time(ansatz.system)
+        self._time = timed.axis if timed else None
 
     def __call__(self, slabs: Sequence[State]) -> Estimate:
         found: list[Correction] = []
@@ -71,18 +74,22 @@ class Estimator:
         with np.errstate(all="ignore"):
             errors, sizes, corrected_sizes, scatters, expected = np.tensordot(shares, parts, 1)
             zero = is_zero(sizes, errors, expected) & (errors <= 1e-6 * expected)
+            at_rest = self._time is not None and (corrected_sizes <= sizes / 100).all()  # and it has no other solution
             # The truth is about u + e, so that an error far larger than u is still 100%.
             sizes = np.asarray(np.where(zero, expected, np.maximum(sizes, corrected_sizes)))
             guesses = shares @ [slab.errors * slab.is_guess for slab in slabs]
             error, first = relative(errors + scatters, sizes), slabs[0]
-            undetermined = self._has_null_space(first.state)
-        unknown = undetermined or zero.all() or not relative(guesses, sizes) <= _HARMLESS or np.isnan(error)
+            too_few = self._is_box and too_few_conditions(self.equations, first.state, self._time)
+            undetermined = self._has_null_space(first.state, too_few)
+        trivial = bool(zero.all() and not at_rest)
+        unknown = undetermined or trivial or not relative(guesses, sizes) <= _HARMLESS or np.isnan(error)
         changes = first.coefficients[len(first.coefficients) - len(first.variances) :]
         spreads = self._by_unknown(np.where(unknown, np.inf, np.sqrt(changes**2 + first.variances)))
         return Estimate(
             np.inf if unknown else error,
             undetermined,
-            bool(zero.all()),
+            undetermined and too_few,
+            trivial,
             relative(scatters, sizes),
             {name: first.state[UNKNOWNS + name] + change for name, change in self._by_unknown(changes).items()},
             {name: np.abs(spread) for name, spread in spreads.items()},
@@ -95,22 +102,13 @@ class Estimator:
             found[name] = own.view(guess.dtype).reshape(guess.shape)
         return found
 
-    def _lacks_conditions(self, axis: int) -> bool:
-        """Whether it has fewer along `axis` than its order. That is no proof: a coefficient may vanish at an end."""
-        regions = [r for r in (*self._system.regions, *self.equations.held) if isinstance(r, JetRegion)]
-        orders = [i[axis] for r in regions if r.role == "equation" for operator in r.operators for i, _ in operator]
-        faces = [(r.width, r.box) for r in regions if r.role == "condition"]
-        faces += [(1, box) for box in self._system.exact.values()]
-        count = sum(width for width, box in faces if not np.ptp(box[axis]))
-        return axis not in self._ansatz.network.periodic and count < max(orders, default=0)
-
-    def _has_null_space(self, state: State) -> bool:
+    def _has_null_space(self, state: State, too_few: bool) -> bool:
         """Whether some smooth change of the fields and the unknowns leaves every residual as it is."""
         system, box = self._system, self.equations.box(state)
         if system.held and not system.unknowns:
             return False
         size = min(30 * len(box) ** 3, max(400 // system.outputs, 16))
-        band, limit = (0.7, _NEARLY_NULL) if self.is_short_of_conditions else (0.4, _NULL)
+        band, limit = (0.7, _NEARLY_NULL) if too_few else (0.4, _NULL)
         basis = Waves.over(box, size, self._ansatz.network.periodic, band)
         try:
             blocks, fields = self.equations.blocks(state, basis), self.equations.fields(state, basis)

@@ -16,12 +16,14 @@ from scipy import sparse
 
 from pinnion.export.program.jaxprs import quick_options
 from pinnion.runtime.format.slots import OPTIMIZER, TRAINING
-from pinnion.train._networks.ansatz import RESIDUAL_SCALES, Ansatz
+from pinnion.train._networks.ansatz import PARAMETERS, RESIDUAL_SCALES, Ansatz
 from pinnion.train._problems.regions import FunctionRegion, JetRegion, Region
 
 from .bases import Basis, Waves
 
 State = Mapping[str, np.ndarray]
+
+_SCANNED = 2**13  # points in one call
 
 
 class Rows(NamedTuple):
@@ -45,6 +47,9 @@ class Linearised:
         self._chunk = 128 if len(system.box) == 1 else 512
         self._jets = self._compiled(self._trace_jets)
         self._slopes = functools.cache(lambda region: self._compiled(functools.partial(self._trace_slopes, region)))
+        self._frozen = functools.cache(
+            lambda region: self._compiled(functools.partial(self._trace_frozen, region), _SCANNED)
+        )
         self._on_waves = functools.cache(lambda region: self._compiled(functools.partial(self._trace_waves, region)))
 
     def rows(self, state: State, region: Region, basis: Basis, x: np.ndarray, data: State | None = None) -> Rows:
@@ -94,9 +99,16 @@ class Linearised:
         """The real outputs, (points, outputs)."""
         return self._jets(_read(state), x)[:, self._operators.index(self.values.operators[0])].astype(float)
 
-    def _compiled(self, fn: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+    def frozen(self, state: State, region: JetRegion, x: np.ndarray) -> np.ndarray:
+        """A mixture of the residuals, with the fields held still. Only sources and coefficients make that vary."""
+        untrained = {name: array for name, array in self.ansatz.state.items() if not name.startswith(PARAMETERS)}
+        state, somewhere = {**_read(state), **untrained}, region.uniform(np.random.default_rng(0), len(region.sites))
+        jets = self._jets(state, somewhere)[:, [self._operators.index(operator) for operator in region.operators]]
+        return self._frozen(region)((state, jets), x)
+
+    def _compiled(self, fn: Callable[..., Any], chunk: int = 0) -> Callable[[Any, Any], Any]:
         """For any number of rows in the second argument."""
-        compiled, chunk = jax.jit(fn, compiler_options=quick_options()), self._chunk
+        compiled, chunk = jax.jit(fn, compiler_options=quick_options()), chunk or self._chunk
 
         def call(fixed: Any, rows: Any) -> Any:
             n = len(jax.tree.leaves(rows)[0])
@@ -122,11 +134,19 @@ class Linearised:
             constants[name] = constants[name] + own.reshape(value.shape)
         return constants
 
+    def _residual(self, region: JetRegion, state: Any, jets: jax.Array, nudge: jax.Array, x: Any, data: Any) -> Any:
+        by_site = [dict(zip(region.operators, site, strict=True)) for site in jets]
+        parts = region.residual(jnp, x, by_site, self._constants(state, nudge), data)
+        return jnp.concatenate([jnp.ravel(part) for part in parts]).astype(x.dtype)
+
+    def _trace_frozen(self, region: JetRegion, fixed: Any, x: jax.Array) -> jax.Array:
+        nudge, data = jnp.zeros(self.unknowns, x.dtype), {key: 0 * rows[0] for key, rows in region.data.items()}
+        shares = np.random.default_rng(0).uniform(1, 2, region.width) / self.ansatz.scales.residuals[region.name]
+        return jax.vmap(lambda x: self._residual(region, *fixed, nudge, x, data))(x) @ self.ansatz.cast(shares)
+
     def _trace_slopes(self, region: JetRegion, state: Any, rows: Any) -> Any:
         def residual(jets: jax.Array, nudge: jax.Array, x: jax.Array, data: Any) -> Any:
-            by_site = [dict(zip(region.operators, site, strict=True)) for site in jets]
-            parts = region.residual(jnp, x, by_site, self._constants(state, nudge), data)
-            return (jnp.concatenate([jnp.ravel(part) for part in parts]).astype(x.dtype),) * 2
+            return (self._residual(region, state, jets, nudge, x, data),) * 2
 
         def at_point(x: jax.Array, jets: jax.Array, data: Any) -> Any:
             slopes, found = jax.jacrev(residual, (0, 1), has_aux=True)(jets, jnp.zeros(self.unknowns, x.dtype), x, data)

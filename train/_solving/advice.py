@@ -66,6 +66,8 @@ def _cause(attempt: Attempt) -> str:
             f"Training stalled at a large loss, {loss:.0e}, most of it in {max(losses, key=losses.__getitem__)}. Check "
             "that the terms agree with each other. If they do, solve an easier problem first, and pass it as `start`."
         )
+    if math.isinf(error) and trainer.estimator.equations.inside in trainer.formulation.given:
+        return "The network fits your points, but they are too few to show what lies between them. Give more."
     if trainer.marching:
         return "The problem magnifies errors over this span, as chaos does. Shorten the span, or raise `tolerance`."
     return (

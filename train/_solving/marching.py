@@ -212,9 +212,9 @@ class March:
         shortfall = "" if now >= end else f"It has come only as far as {name} = {now:.6g}."
         if shortfall and not self._budget.ended and slabs:
             grown = relative(slabs[-1].sizes, slabs[len(slabs) // 2].sizes) > 100
-            cause = "the equation gives NaN or infinity there" if self._not_finite else "its derivatives grow too large"
-            reason = "blowup"
-            shortfall = f"The solution blows up at {name} = {now:.6g}: {'it grows without bound' if grown else cause}."
+            cause = "the equation or its derivative is not finite" if self._not_finite else "no slab is short enough"
+            reason, shortfall = "blowup", f"The solution cannot go past {name} = {now:.6g}, where {cause}."
+            shortfall = f"The solution blows up at {name} = {now:.6g}: it grows without bound." if grown else shortfall
             while len(slabs) > 1 and not relative(slabs[-1].correction.errors, slabs[-1].sizes) < WRONG / 10:
                 slabs.pop()
         if not slabs:

@@ -35,17 +35,17 @@ class Setting:
         self.options = {name: value for name, value in options.items() if value is not None or name == "dtype"}
         self.plain = Formulation(problem, **options)
         self.is_gauss_newton = isinstance(self.plain.phases[-1].method, GaussNewton)
-        self._is_free = budget.steps is None and self.is_gauss_newton
+        self.is_free = budget.steps is None and self.is_gauss_newton
         # The error that is worth another attempt. In one coordinate those are cheap.
         rounding = 1e3 * np.finfo(self.plain.dtype).eps ** 0.9
         self._far = tolerance or max(AIM * (1 if len(problem.box) == 1 else 10), rounding)
 
     def falls_short(self, attempt: Attempt) -> bool:
         """And whether another attempt could help, as it cannot with noisy observations or too few conditions."""
-        if attempt.estimate.undetermined and attempt.trainer.estimator.is_short_of_conditions:
+        if attempt.estimate.lacks_conditions:
             return False
         is_noise = attempt.estimate.scatter > attempt.error / 2 and attempt.error < LOST
-        return self._is_free and not self.budget.ended and attempt.error > self._far and not is_noise
+        return self.is_free and not self.budget.ended and attempt.error > self._far and not is_noise
 
     def attempt(self, trainer: Trainer, state: State, sooner: bool = False) -> Attempt:
         """`sooner` gives up early, for a problem that can march. A network of the user's choice gets longer."""
@@ -53,7 +53,7 @@ class Setting:
             patience = [(steps, max(WRONG, self._far)) for steps in (200, 400, 800)]
         else:
             patience = [(50, LOST), (100, WRONG)] * sooner + [(steps, self._far) for steps in (200, 400, 800)]
-        return train(trainer, state, self.budget, self.aim, patience * self._is_free)
+        return train(trainer, state, self.budget, self.aim, patience * self.is_free)
 
     def formulation(self, problem: System, like: Attempt | None = None, **changes: Any) -> Formulation:
         """With its box and scales as state; and with the network of the attempt that it is `like`."""

@@ -1,4 +1,4 @@
-"""One program from the slabs of a march: their states are stacked, and each point or step picks its own."""
+"""One program from the slabs of a march: their states are stacked, and each point picks its own."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pinnion.export.program.stages import Arrays, Entry, Program, Stage, StageCall
+from pinnion.export.program.stages import LOSSES, Arrays, Entry, Program, Stage, StageCall
 from pinnion.runtime.format.manifest import HISTORY, STEP
-from pinnion.runtime.format.slots import OPTIMIZER, RANDOM
+from pinnion.runtime.format.slots import RANDOM
 from pinnion.train._networks.ansatz import BOX, PARAMETERS
 from pinnion.train._optimisers.methods import SUMS
 from pinnion.train._optimisers.objective import WEIGHTS
@@ -22,7 +22,8 @@ from pinnion.train._problems.regions import uniform
 
 from .program import Formulation, Programs, RowFunction
 
-_SHARED = (OPTIMIZER, RANDOM, PARAMETERS, WEIGHTS, STEP, HISTORY)
+_SHARED = (RANDOM, PARAMETERS, WEIGHTS, STEP, HISTORY)
+_AT, _TOTAL = "slab", "total"  # values within a step: whose turn it is, and the sum of the losses so far
 
 
 class Slabs(Programs):
@@ -32,6 +33,9 @@ class Slabs(Programs):
         self._stacked = [name for name in one.state if not name.startswith(_SHARED)]
         self.state = {name: slabs[-1][name] for name in one.state}
         self.state |= {name: np.stack([slab[name] for slab in slabs]) for name in self._stacked}
+        for name in filter(lambda name: name.endswith("/damping"), self._stacked):
+            # With less, rounding decides whether J'J can be factorised, and the build's check of that is a toss-up.
+            self.state[name] = np.maximum(self.state[name], 1e4 * np.finfo(self.dtype).eps)
         self._domain = self.problem.box.copy()
         self._is_whole = slabs[-1][BOX][marching.axis, 1] == self._domain[marching.axis, 1].astype(self.dtype)
         if not self._is_whole:
@@ -47,27 +51,32 @@ class Slabs(Programs):
         return (one := self._one.residual()) and self._by_time(one)
 
     def training(self) -> dict[str, Entry]:
-        """The slabs take turns of a few steps. Each turn starts from where the slab before it now ends."""
-        step, turn = self._one.training()["step"], self._one.phases[-1].method._patience // 10
+        """A step is one of each slab in turn. Each starts from where the slab before it now ends."""
+        step = self._one.training()["step"]
 
-        def whose(call: StageCall) -> jax.Array:
-            return jax.lax.rem(jax.lax.div(call.state[STEP], np.int32(turn)), np.int32(self._count))
+        def begin(call: StageCall) -> tuple[Arrays, Arrays]:
+            return {_AT: jnp.asarray(-1, np.int32), _TOTAL: jnp.zeros(len(step.reports), self.dtype)}, {}
+
+        def hand_over(call: StageCall) -> tuple[Arrays, Arrays]:
+            at = call.values[_AT] + 1
+            own = self._slab(call.state, at)
+            changes = self._one.handover(self._marching, self._slab(call.state, jnp.maximum(at - 1, 0)), own)
+            changes = {name: jnp.where(at > 0, new, own[name]) for name, new in changes.items()}
+            return {_AT: at}, self._put(call.state, at, changes)
 
         def in_turn(stage: Stage) -> Stage:
             def fn(call: StageCall) -> tuple[Arrays, Arrays]:
-                state, at = call.state, whose(call)
-                call.state = self._slab(state, at)
+                state, at = call.state, call.values[_AT]
+                call.state = own = self._slab(state, at)
                 values, changes = stage.fn(call)
                 call.state = state
+                if LOSSES in values:  # what is not finite is left out, and shows in the loss
+                    sound = jnp.all(jnp.array([jnp.isfinite(new).all() for new in changes.values()]))
+                    changes = {name: jnp.where(sound, new, own[name]) for name, new in changes.items()}
+                    values = {_TOTAL: call.values[_TOTAL] + jnp.where(sound, values[LOSSES], np.nan)}
                 return values, self._put(state, at, changes)
 
             return dataclasses.replace(stage, fn=fn)
-
-        def hand_over(call: StageCall) -> tuple[Arrays, Arrays]:
-            at = whose(call)
-            own = self._slab(call.state, at)
-            changes = self._one.handover(self._marching, self._slab(call.state, jnp.maximum(at - 1, 0)), own)
-            return {}, self._put(call.state, at, {k: jnp.where(at > 0, new, own[k]) for k, new in changes.items()})
 
         def losses(call: StageCall) -> tuple[Arrays, Arrays]:
             state = call.state
@@ -80,9 +89,10 @@ class Slabs(Programs):
             call.state, call.workers = state, 1
             return {SUMS: found}, {}
 
-        stages = [Stage("hand_over", hand_over, every=turn), *map(in_turn, step.stages)]
+        turn = [Stage("hand_over", hand_over), *map(in_turn, step.stages)]
+        report = Stage("report", lambda call: ({LOSSES: call.values[_TOTAL] / self._count}, {}))
         return {
-            "step": dataclasses.replace(step, stages=stages),
+            "step": dataclasses.replace(step, stages=[Stage("begin", begin), *turn * self._count, report], loops=()),
             "losses": Entry({}, [Stage("losses", losses)], outputs=[SUMS]),
         }
 

@@ -8,7 +8,10 @@ import warnings
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 from pinnion.runtime import PinnionError
+from pinnion.runtime.support.errors import NotFinite
 from pinnion.runtime.support.progress import Progress
 from pinnion.train._problems.initial import InitialValue, find_time, initial_value
 from pinnion.train._problems.regions import System, count
@@ -42,7 +45,7 @@ def solve(
     Where one network falls short, it marches in time or tries other remedies. It warns of an answer that may be wrong.
 
     Args:
-        steps: take exactly so many. Without it, train until the error is small, nothing helps or `seconds` have passed.
+        steps: take so many, or at most so many if it marches. Without it, train until the error is small, nothing helps or `seconds` have passed.
         tolerance: the relative L2 error to aim for. By default it aims for 1e-6, and warns above 1e-3.
         march: a coordinate along which to solve in slabs. None chooses, and False forbids.
         start: the solution of a similar problem, to set out from.
@@ -51,7 +54,7 @@ def solve(
     """
     every = count(every, "`every`")
     steps = None if steps is None else count(steps, "`steps`", least=0)
-    if not (isinstance(seconds, int | float) and seconds > 0):
+    if not (isinstance(seconds, Real) and float(seconds) > 0):
         raise PinnionError(f"`seconds` must be a positive number, not {seconds!r}.")
     if tolerance is not None and not (isinstance(tolerance, Real) and 0 < float(tolerance) < 1):
         raise PinnionError(f"`tolerance` must be a relative error between 0 and 1, such as 1e-8, not {tolerance!r}.")
@@ -60,7 +63,7 @@ def solve(
     known = list(inspect.signature(Formulation).parameters)[1:-1]
     if stray := sorted(set(options) - set(known)):
         raise PinnionError(f"solve has no option {stray[0]!r}. Beside its own, it takes {', '.join(known)}.")
-    started, budget = time.perf_counter(), Budget(steps, seconds, callback, every)
+    started, budget = time.perf_counter(), Budget(steps, float(seconds), callback, every)
     setting = Setting(problem, options, ModelBuilder(device, threads), budget, tolerance)
     marching = _marching(setting.plain, march)
     if start is not None:
@@ -87,7 +90,12 @@ def _attempts(setting: Setting, march: InitialValue | bool | None, start: Attemp
         return found
     trainer = Trainer(setting.formulation(problem, start) if start else setting.plain, setting.builder)
     state = carried(trainer, start.trainer.formulation.ansatz, start.slabs[0], problem.box) if start else None
-    best = setting.attempt(trainer, state or trainer.untrained, sooner=timed is not None)
+    try:
+        best = setting.attempt(trainer, state or trainer.untrained, sooner=timed is not None)
+    except NotFinite:  # short slabs may keep clear of where the equation has no value
+        if not (timed and setting.is_free and (found := Sweeps(setting, timed).solve(None))):
+            raise
+        return found
     if setting.falls_short(best) and (found := remedies.at_corners(best)):
         best = better(best, found)
     elif setting.falls_short(best) and timed and (found := Sweeps(setting, timed).solve(None)):
@@ -98,7 +106,7 @@ def _attempts(setting: Setting, march: InitialValue | bool | None, start: Attemp
 
 
 def _marching(formulation: Formulation, march: Any) -> InitialValue | bool | None:
-    problem = formulation.problem
+    problem, march = formulation.problem, bool(march) if isinstance(march, np.bool_) else march
     if march is None or march is False:
         return march
     if march is not True and str(march) not in problem.coordinates:

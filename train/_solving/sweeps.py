@@ -92,7 +92,7 @@ class Sweeps:
     def _refinement(self, source: Ansatz, slabs: Sequence[Slab], steps: int) -> list[Piece]:
         """Every slab trains on, and the worst are halved, as far as the budget reaches."""
         budget, worst = self._budget, max(slab.error for slab in slabs)
-        left = 0.9 * budget.taken * (1 - budget.used) / budget.used
+        left = 0.9 * budget.taken * (1 - budget.used) / max(budget.used, 1e-9)
         for halved in (worst / 3, worst, math.inf):
             pieces = []
             for slab in slabs:
