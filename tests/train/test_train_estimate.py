@@ -154,3 +154,11 @@ def test_a_source_between_the_points_shows_in_the_error(device):
 @slow
 def test_a_start_at_rest_is_no_trivial_solution(device):
     assert np.abs(quietly(train.ODE(lambda n, t: -n, 0.0, (0, 1)), device=device)(XS)).max() < 1e-6
+
+
+@slow
+def test_a_coefficient_may_be_infinite_at_an_end(device):
+    lane_emden = u(x).diff(x, 2) + 2 / x * u(x).diff(x) + u(x) ** 5
+    solution = quietly(train.Problem([lane_emden], [u(0) - 1, u(x).diff(x).subs(x, 0)], {x: (0, 10)}), device=device)
+    found = error(solution(10 * XS), (1 + (10 * XS) ** 2 / 3) ** -0.5)
+    assert found < 1e-6 and within_tenfold(solution, found)

@@ -165,5 +165,13 @@ def test_a_short_pulse_is_not_stepped_over(device, march):
 @slow
 def test_slabs_go_as_far_as_the_equation_has_a_value(device):
     with pytest.warns(UserWarning, match=r"cannot go past t = (2|1\.99\d*), where the equation"):
-        solution = train.solve(train.ODE(lambda h, t: -jnp.sqrt(h), 1.0, (0, 3)), device=device)
-    assert error(solution(1.9 * XS), (1 - 0.95 * XS) ** 2) < 1e-6
+        solution = train.solve(train.ODE(lambda h, t: -1.5 * jnp.sqrt(2 - t), 8**0.5, (0, 3)), device=device)
+    assert error(solution(1.9 * XS), (2 - 1.9 * XS) ** 1.5) < 1e-6
+
+
+@slow
+def test_what_grows_from_a_rounding_error_is_not_believed(device):
+    """With no predators there never are any, but the least trace of one takes over."""
+    problem = train.ODE(lambda n, t: n * jnp.array([1 - n[1], n[0] - 1]), [1.0, 0.0], (0, 10))
+    with pytest.warns(UserWarning, match="magnifies errors until they swamp"):
+        assert not train.solve(problem, device=device).success

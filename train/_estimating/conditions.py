@@ -23,7 +23,7 @@ def too_few_conditions(equations: ErrorEquations, state: State, time: int | None
     x = box[:, 0] + np.ptp(box, axis=1) * np.random.default_rng(0).random((16, len(box)))
     for axis in set(range(len(box))) - set(equations.ansatz.network.periodic):
         on_ends = [(width, face[axis, 0], joins) for width, face, joins in faces if not np.ptp(face[axis])]
-        slopes = _by_order(equations, state, x, axis)
+        slopes = equations.slopes_by_order(state, x, axis)
         # The order of a system is the most that its equations reach, when each is given a field of its own.
         orders = np.where(slopes.any(1), np.arange(len(slopes))[:, None, None], -99).max(0)
         if sum(width for width, _, _ in on_ends) < orders[linear_sum_assignment(orders, maximize=True)].sum():
@@ -32,22 +32,10 @@ def too_few_conditions(equations: ErrorEquations, state: State, time: int | None
             continue
         for end, whole_end, inward in zip(box[axis], system.box[axis], (1, -1), strict=True):
             on_face = np.where(np.arange(len(box)) == axis, end, x)
-            across, in_time = (_by_order(equations, state, on_face, along) for along in (axis, time))
+            across, in_time = (equations.slopes_by_order(state, on_face, along) for along in (axis, time))
             if len(in_time) == 2 and np.isfinite([across[1], in_time[1]]).all():
                 speeds = np.array([eigvals(*pair).real for pair in zip(across[1], in_time[1], strict=True)])
                 entering = np.isfinite(speeds) & (inward * speeds > 0.01 * np.ptp(box[axis]) / np.ptp(system.box[time]))
                 if sum(width for width, at, joins in on_ends if joins or at == whole_end) < entering.sum(1).min():
                     return True
     return False
-
-
-def _by_order(equations: ErrorEquations, state: State, x: np.ndarray, axis: int) -> np.ndarray:
-    """The equations' slopes, by each order of derivative along `axis`: (orders, points, equations, outputs)."""
-    inside = equations.inside
-    assert isinstance(inside, JetRegion)
-    slopes = equations.linearised.slopes(state, inside, x)[1].sum(0)
-    terms = [(index[axis], c * own) for op, own in zip(inside.operators, slopes, strict=True) for index, c in op]
-    found = np.zeros((1 + max(order for order, _ in terms), *slopes.shape[1:]))
-    for order, term in terms:
-        found[order] += term
-    return found

@@ -81,6 +81,16 @@ class ErrorEquations:
         ]
         return Splines(tuple(breaks), self.linearised.order + (6 if len(box) == 1 else 3), periodic)
 
+    def slopes_by_order(self, state: State, x: np.ndarray, axis: int) -> np.ndarray:
+        """The equations', by each order of derivative along `axis`: (orders, points, equations, outputs)."""
+        assert isinstance(self.inside, JetRegion)
+        slopes = zip(self.inside.operators, self.linearised.slopes(state, self.inside, x)[1].sum(0), strict=True)
+        terms = [(index[axis], c * own) for operator, own in slopes for index, c in operator]
+        found = np.zeros((1 + max(order for order, _ in terms), *terms[0][1].shape))
+        for order, term in terms:
+            found[order] += term
+        return found
+
     def box(self, state: State) -> np.ndarray:
         return self.ansatz.at(state).box.astype(float)
 

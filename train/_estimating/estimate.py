@@ -17,10 +17,12 @@ from .bases import Waves
 from .conditions import too_few_conditions
 from .correction import Correction, correct, relative
 from .equations import ErrorEquations
+from .growth import magnifies
 from .least_squares import least_ratio
 from .linearised import State
 
 _HARMLESS = 1e-4  # a guess below this stands
+_MOST_GROWTH = 1e5  # of a change, within one network's span
 _NULL = 1e-6  # problems with one solution have ratios of 1e-4 and more
 _NEARLY_NULL = 1e-2  # where conditions are too few by count. What a missing one lets in is not smooth at the start
 
@@ -43,6 +45,7 @@ class Estimator:
         self._ansatz, self._system = ansatz, ansatz.system
         self._is_box, timed = not given, marching or find_time(ansatz.system)
         self._time = timed.axis if timed else None
+        self._is_ode = timed is not None and len(ansatz.system.box) == 1
 
     def __call__(self, slabs: Sequence[State]) -> Estimate:
         found: list[Correction] = []
@@ -53,9 +56,11 @@ class Estimator:
         return self.gather(found)
 
     def correct(self, state: State, before: Correction | None) -> Correction | None:
-        """None if a residual is not finite."""
+        """None if a residual is not finite, or could have grown out of sight."""
         with np.errstate(all="ignore"):
             try:
+                if self._is_ode and magnifies(self.equations, state, _MOST_GROWTH):
+                    return None
                 found = correct(self.equations, state, before)
             except (FloatingPointError, np.linalg.LinAlgError):
                 return None

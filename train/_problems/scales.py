@@ -6,6 +6,7 @@ for, and its amplitude is the size at which it balances what drives it. Nothing 
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -39,6 +40,23 @@ def around(system: System, offset: np.ndarray, amplitude: np.ndarray) -> Scales:
         return Scales(
             offset, amplitude, {r.name: _residual_scale(_probe(system, r), offset, amplitude) for r in system.regions}
         )
+
+
+def off_singular_faces(system: System, region: Region, scales: Scales, x: np.ndarray) -> np.ndarray:
+    """Points on a face where the terms have no value, as 1/r has none at 0, move half a spacing inside."""
+
+    def has_values(box: np.ndarray) -> bool:
+        with np.errstate(all="ignore"):
+            found = _probe(system, dataclasses.replace(region, box=box))(scales.offset, scales.amplitude)
+        return bool(np.isfinite(found).all(1).any())
+
+    x, lengths = x.copy(), np.ptp(region.box, axis=1)
+    for axis in np.flatnonzero(lengths) if isinstance(region, JetRegion) else ():
+        for end, inward in zip(region.box[axis], (0.5, -0.5), strict=True):
+            face = np.where(np.arange(len(lengths))[:, None] == axis, end, region.box)
+            if (on_face := x[:, axis] == end).any() and not has_values(face) and has_values(region.box):
+                x[on_face, axis] += inward * lengths[axis] / len(x) ** (1 / np.count_nonzero(lengths))
+    return x
 
 
 def _probe(system: System, region: Region) -> Probe:

@@ -56,7 +56,7 @@ def _cause(attempt: Attempt) -> str:
         return (
             f"The held-out residual of {term} is far above its training residual (mean squares of {fresh[term]:.0e} "
             f"and {losses[term]:.0e}): the network fits its points, and not what lies between them. Use more points, "
-            "or train.Adaptive."
+            "gathered by train.Adaptive, or smooth any jump or spike in the data."
         )
     if attempt.reason in ("seconds", "steps", "callback"):
         more = {"seconds": "Raise `seconds`", "steps": "Raise `steps`, or leave it out"}
@@ -66,7 +66,7 @@ def _cause(attempt: Attempt) -> str:
             f"Training stalled at a large loss, {loss:.0e}, most of it in {max(losses, key=losses.__getitem__)}. Check "
             "that the terms agree with each other. If they do, solve an easier problem first, and pass it as `start`."
         )
-    if math.isinf(error) and trainer.estimator.equations.inside in trainer.formulation.given:
+    if math.isinf(estimate.error) and trainer.estimator.equations.inside in trainer.formulation.given:
         return "The network fits your points, but they are too few to show what lies between them. Give more."
     if trainer.marching:
         return "The problem magnifies errors over this span, as chaos does. Shorten the span, or raise `tolerance`."

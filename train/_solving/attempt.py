@@ -166,9 +166,11 @@ def train(
                 estimate = trainer.estimator([model.state])
                 if aim / 2 < estimate.error < max(WRONG, 100 * aim) and estimate.scatter < estimate.error / 2:
                     reason, watch.goal = None, loss * (aim / 4 / estimate.error) ** 2
-            elif not reason and budget.steps is None and (model.steps - first) in looks and watch.is_slow():
+            elif not reason and budget.steps is None and (taken := model.steps - first) in looks:
+                if not (is_slow := watch.is_slow()) and taken < 2 * last.method._patience:
+                    continue
                 estimate = trainer.estimator([model.state])
-                if estimate.error > limits.get(model.steps - first, math.inf):
+                if estimate.error > max(limits.get(taken, math.inf), 0 if is_slow else LOST):
                     break
                 reason = "converged" if estimate.error < aim / (10 if aim == AIM else 2) else None
     state = model.state

@@ -62,8 +62,10 @@ class March:
         self._handover = jax.jit(handover, compiler_options=quick_options())
         self._not_finite = False
 
-    def sweep(self, target: float, pieces: Sequence[Piece] = ()) -> tuple[Attempt | None, list[Slab]]:
-        """Trains the `pieces` again, and goes on to the end in new slabs, each with an error of about `target`."""
+    def sweep(
+        self, target: float, pieces: Sequence[Piece] = (), most: float = math.inf
+    ) -> tuple[Attempt | None, list[Slab]]:
+        """Trains the `pieces` again, and goes on in new slabs, up to `most`, each with an error of about `target`."""
         (now, end), slabs = self._system.box[self._axis], list[Slab]()
         with self._budget.running():
             for piece in pieces:
@@ -73,7 +75,7 @@ class March:
                     break
                 slabs, now = [*slabs, slab], piece.high
             length = np.ptp(slabs[-1].state[BOX][self._axis]) if slabs else (end - now) / 8
-            while now < end and not self._budget.ended:
+            while now < end and not self._budget.ended and len(slabs) < most:
                 # As the budget runs out, reaching the end matters more than being accurate.
                 eased = min(target * 10 ** max(0, 15 * (self._budget.used - 0.5)), max(target, _SANE / 10))
                 if (found := self._advance(slabs, now, length, eased)) is None:
@@ -220,4 +222,6 @@ class March:
         if not slabs:
             return None
         estimate = self.trainer.estimator.gather([slab.correction for slab in slabs])
+        if reason == "blowup" and estimate.error > _SANE:
+            shortfall = f"The problem magnifies errors until they swamp the solution, before {name} = {now:.6g}."
         return Attempt(self.trainer, [slab.state for slab in slabs], estimate, reason, shortfall)

@@ -28,6 +28,7 @@ from pinnion.train._optimisers.objective import DATA, KEY, POINTS, WEIGHTS, Grou
 from pinnion.train._problems.derivatives import Index
 from pinnion.train._problems.initial import InitialValue
 from pinnion.train._problems.regions import INTERIOR, Region, System, check_points, count, numbers
+from pinnion.train._problems.scales import off_singular_faces
 
 from .limits import require_room
 
@@ -168,6 +169,8 @@ class Formulation(Programs):
             found = own if own is not None and region.name == INTERIOR else region.points
             if found is None:
                 found = points.draw(region.box, random, region.name == INTERIOR)
+                if region.role == "equation":
+                    found = off_singular_faces(problem, region, self.ansatz.scales, found)
                 self.drawn += [region] if np.ptp(region.box, axis=1).any() and not region.data else []
             self.state[POINTS + region.name] = self.ansatz.cast(found)
             for key, rows in region.data.items():

@@ -86,7 +86,9 @@ def _attempts(setting: Setting, march: InitialValue | bool | None, start: Attemp
     timed = find_time(problem) if march is None and not setting.plain.given else timed
     if timed and (march or (start and start.trainer.marching)):
         if (found := Sweeps(setting, timed).solve(start)) is None:
-            raise PinnionError("The first slab could not be solved. Check the problem, or give it more time or steps.")
+            if setting.budget.ended:
+                raise PinnionError("Training ended before the first slab was solved. Give it more time or steps.")
+            raise PinnionError("No first slab could be solved. Check the problem and its initial conditions.")
         return found
     trainer = Trainer(setting.formulation(problem, start) if start else setting.plain, setting.builder)
     state = carried(trainer, start.trainer.formulation.ansatz, start.slabs[0], problem.box) if start else None

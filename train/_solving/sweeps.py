@@ -41,12 +41,13 @@ class Sweeps:
     def _afresh(self, march: March) -> Attempt | None:
         """An ODE's slabs are cheap. If their errors grow too much on the way, it starts again with shorter ones."""
         aim, best = self._setting.aim, None
-        target = aim / 30
-        while (found := march.sweep(target)[0]) and (best is None or found.error < best.error):
+        target, most = aim / 30, math.inf
+        while (found := march.sweep(target, most=most)[0]) and (best is None or found.error < best.error):
             gained, best = best is None or found.error < best.error / 3, found
             if not gained or best.shortfall or best.error < aim / 2 or self._budget.used > 0.3:
                 break
             target *= max(aim / 10 / best.error, 0.03)
+            most = 3 * len(best.slabs)  # so many more would mean that rounding sets their length
         return best and self._ended(best, "stalled")
 
     def _refining(self, march: March, start: Attempt | None) -> Attempt | None:
