@@ -173,5 +173,5 @@ def test_slabs_go_as_far_as_the_equation_has_a_value(device):
 def test_what_grows_from_a_rounding_error_is_not_believed(device):
     """With no predators there never are any, but the least trace of one takes over."""
     problem = train.ODE(lambda n, t: n * jnp.array([1 - n[1], n[0] - 1]), [1.0, 0.0], (0, 10))
-    with pytest.warns(UserWarning, match="magnifies errors until they swamp"):
+    with pytest.warns(UserWarning, match="The problem magnifies errors"):
         assert not train.solve(problem, device=device).success
