@@ -69,9 +69,7 @@ class March:
         (now, end), slabs = self._system.box[self._axis], list[Slab]()
         with self._budget.running():
             for piece in pieces:
-                state = carried(self.trainer, piece.source, piece.state, self._box(piece.low, piece.high))
-                slab = self._train([state | {STEP: np.asarray(self._first)}], slabs, piece.steps)
-                if slab is None:
+                if (slab := self._again(piece, slabs)) is None:
                     break
                 slabs, now = [*slabs, slab], piece.high
             length = np.ptp(slabs[-1].state[BOX][self._axis]) if slabs else (end - now) / 8
@@ -87,6 +85,16 @@ class March:
                 now = float(slab.state[BOX][self._axis, 1])
                 now = end if now == self._ansatz.cast(end) else now
         return self._conclude(slabs, now), slabs
+
+    def _again(self, piece: Piece, slabs: list[Slab]) -> Slab | None:
+        """The best of several moments in its training, since its error rises and falls as its points move."""
+        state = carried(self.trainer, piece.source, piece.state, self._box(piece.low, piece.high))
+        rounds, found = max(piece.steps // self.steps, 1), list[Slab]()
+        while len(found) < rounds and not (found and self._budget.ended):
+            if not (slab := self._train([state | {STEP: np.asarray(self._first)}], slabs, piece.steps // rounds)):
+                break
+            found, state = [*found, slab], slab.state
+        return min(found, key=lambda slab: slab.error, default=None)
 
     def _advance(self, slabs: list[Slab], now: float, length: float, target: float) -> tuple[Slab, float] | None:
         """The next slab, and a length for the one after. None if no length will do."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pinnion.train._geometry.points import Sobol
+from pinnion.train._geometry.points import Adaptive, Sobol
 from pinnion.train._networks.ansatz import BOX, Ansatz
 from pinnion.train._networks.networks import MLP
 from pinnion.train._problems.initial import InitialValue
@@ -21,7 +21,12 @@ from .budget import Reason
 from .marching import SINES, March, Piece, Slab
 from .setting import Setting
 
-_START_WEIGHT = 100  # of initial conditions in a slab, since all that follows inherits their error
+# For the slabs of a PDE. Each sharp feature that two layers fit leaves another between the points, and later slabs
+# inherit those.
+_DEEP = MLP(14, 4)
+# Of initial conditions in a slab, since all that follows inherits their error. With more, a PDE's slab fits a kink in
+# them at the expense of its equation.
+_ODE_START_WEIGHT, _PDE_START_WEIGHT = 100, 10
 _FIRST_TARGET = 1e-4  # for a slab of a PDE, so that the end is reached before the budget is spent on accuracy
 _MOST_IDLE = 4  # sweeps in a row that gain little
 
@@ -81,13 +86,20 @@ class Sweeps:
         """Periodic conditions are met by the network itself, if that is ours to choose."""
         setting, system = self._setting, self._timed.system
         periodic = {} if "network" in setting.options else periodic_conditions(system)
-        default = SINES if self._is_ode and setting.is_gauss_newton else MLP(periodic=list(periodic))
+        default = dataclasses.replace(_DEEP if setting.is_gauss_newton else MLP(), periodic=list(periodic))
+        default = SINES if self._is_ode and setting.is_gauss_newton else default
         network = setting.options.get("network", network or default)
         if periodic and list(getattr(network, "periodic", ())) == list(periodic):
             system = system.without([region for regions in periodic.values() for region in regions])
-        weights = {term: _START_WEIGHT for region in self._timed.starts for term in region.terms}
-        points = Sobol(3 * SINES.width) if network is SINES else setting.is_gauss_newton and setting.points(network)
-        formulation = setting.formulation(system, network=network, weights=weights, points=points or None)
+        weight = _ODE_START_WEIGHT if self._is_ode else _PDE_START_WEIGHT
+        weights = {term: weight for region in self._timed.starts for term in region.terms}
+        points: Sobol | Adaptive | None = None
+        if network is SINES:
+            points = Sobol(3 * SINES.width)
+        elif setting.is_gauss_newton:
+            points = setting.points(network)
+            points = dataclasses.replace(points, boundary=points.n // 4)
+        formulation = setting.formulation(system, network=network, weights=weights, points=points)
         return March(Trainer(formulation, setting.builder, self._timed), self._budget)
 
     def _refinement(self, source: Ansatz, slabs: Sequence[Slab], steps: int) -> list[Piece]:
