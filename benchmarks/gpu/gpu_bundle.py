@@ -9,10 +9,12 @@ import json
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 from jax.extend.core import jaxpr_as_fun
@@ -22,10 +24,10 @@ from pinnion.export._trace.bookkeeping import with_bookkeeping
 from pinnion.export._trace.tracing import trace
 
 ROOT = Path(__file__).resolve().parents[2]
-sys.path.insert(0, str(ROOT / "examples"))
+sys.path[:0] = [str(ROOT / folder) for folder in ("examples", "examples/lorenz96", "tests")]
 
-MOST_BYTES = 50_000_000
-SCRIPTS = ("run.py", "gpu_checks.py", "gpu_kernels.py", "gpu_peers.py", "gpu_times.py")
+MOST_BYTES, NATIVE = 50_000_000, "native:x86-64-v3"
+SCRIPTS = ("run.py", "gpu_checks.py", "gpu_kernels.py", "gpu_library.py", "gpu_peers.py", "gpu_times.py")
 WHEELS = ("iree-base-runtime", "safetensors", "beautifulsoup4", "soupsieve", "typing-extensions")
 
 
@@ -96,6 +98,31 @@ def write_for_peers(name, program, folder):
         (folder / "scales.json").write_text(json.dumps({key: size.item() for key, size in sizes.items()}))
 
 
+def write_library(folder, options):
+    """Libraries for C and Fortran, and the sources of the programs that try them."""
+    from closure import Closure
+    from real_networks import convection
+
+    from support import native_host
+
+    shutil.copytree(native_host.SOURCES, folder, dirs_exist_ok=True)
+    unbuilt = shutil.ignore_patterns("build")
+    shutil.copytree(ROOT / "examples/lorenz96_gpu", folder / "lorenz96_gpu", ignore=unbuilt, dirs_exist_ok=True)
+    data = options.data and np.load(options.data / "convection.npz")
+    np.save(folder / "y.npy", data["y_for_ones"] if data else convection()(jnp.ones(61, "float32")))
+    programs = {
+        "closure": native_host.closure(),
+        "learner": native_host.learner(),
+        "poisson": poisson(options.small),
+        "convection": export.inference(convection(data), {"x": export.rows(61)}),
+        "lorenz96_gpu/build/closure": export.inference(Closure(nnx.Rngs(0)), {"x": export.rows()}),
+    }
+    for path, program in programs.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            built = export.build(program, Path(scratch, Path(path).name), targets=[NATIVE, *options.target.split(",")])
+            shutil.copytree(built / "native", folder / path / "native", dirs_exist_ok=True)
+
+
 def write_source(folder):
     for package in ("runtime", "cli"):
         shutil.rmtree(folder / "pinnion" / package, ignore_errors=True)
@@ -113,20 +140,23 @@ def download_wheels(folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PROGRAMS)}, wheels or source (default: all)")
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PROGRAMS)}, library, wheels or source (default: all)")
     parser.add_argument("-o", "--output", type=Path, default=ROOT / "build" / "gpu-bundle")
     parser.add_argument("--target", default="cuda", help="targets, with commas between them (default: cuda)")
     parser.add_argument("--no-iree", action="store_true", help="leave out the builds with IREE's kernels")
     parser.add_argument("--no-peers", action="store_true", help="leave out what JAX and PyTorch need")
+    parser.add_argument("--data", type=Path, help="the folder of convection.npz; without it, the weights are random")
     parser.add_argument("--small", action="store_true", help="small networks and few points, to try the script")
     options = parser.parse_args()
-    folder, parts = options.output, options.parts or [*PROGRAMS, "wheels"]
-    if unknown := set(parts) - {*PROGRAMS, "wheels", "source"}:
+    folder, parts = options.output, options.parts or [*PROGRAMS, "library", "wheels"]
+    if unknown := set(parts) - {*PROGRAMS, "library", "wheels", "source"}:
         parser.error(f"there is no part '{min(unknown)}'")
 
     write_source(folder)
     if "wheels" in parts:
         download_wheels(folder / "wheels")
+    if "library" in parts:
+        write_library(folder / "library", options)
     for name in (name for name in parts if name in PROGRAMS):
         program = PROGRAMS[name](options.small)
         for kernels in ["pinnion"] if options.no_iree else ["pinnion", "iree"]:

@@ -22,7 +22,7 @@ from pathlib import Path
 import numpy as np
 
 HERE = Path(__file__).resolve().parent
-CHECKED, TIMED = ("verify", "checks", "train", "kernels"), ("gauss-newton", "adam", "predict")
+CHECKED, TIMED = ("verify", "checks", "train", "kernels", "library"), ("gauss-newton", "adam", "predict")
 KERNELS, PEERS = ("pinnion", "iree"), ("jax", "torch")
 COLUMNS = {
     "pinnion": "pinnion",
@@ -58,7 +58,7 @@ def work(options):
         module = "peers" if options.contender in PEERS else "times" if part in TIMED else "checks"
         with options.records.open("a", buffering=1) as file:
             try:
-                module = importlib.import_module(f"gpu_{'kernels' if part == 'kernels' else module}")
+                module = importlib.import_module(f"gpu_{part if part in ('kernels', 'library') else module}")
                 for record in module.run(part, options):
                     print(json.dumps(record), file=file)
             except Exception as error:
@@ -143,7 +143,7 @@ def main(options, scratch):
     run, records = functools.partial(in_a_process, options, scratch), []
     for kernels in KERNELS[: 1 if options.no_iree else 2]:
         for part in options.parts:
-            if kernels == "pinnion" or part not in ("kernels", "train"):
+            if kernels == "pinnion" or part not in ("kernels", "train", "library"):
                 records += run(kernels, [part])
     for peer in () if options.no_peers else PEERS:
         if parts := [part for part in options.parts if part in TIMED or (part, peer) == ("checks", "torch")]:

@@ -23,4 +23,4 @@ def loss(net, x, y):
 program = export.training(net, loss, optax.adam(0.02), {"x": export.rows(2)}, {"y": export.rows(1)})
 
 if __name__ == "__main__":
-    export.build(program, sys.argv[1], targets=["cpu:host", "native"], overwrite=True)
+    export.build(program, sys.argv[1], targets=["cpu:host", "native", "cuda"], overwrite=True)

@@ -151,13 +151,14 @@ def _compile(
     reasons = {
         target: ASKED * (target.has_kernels and target.family == "gpu" and not own_gpu_kernels) for target in checked
     }
-    built = []
+    finished: list[Compiled] = []
 
     def finish(target: Target, compiled: Compiled) -> None:
-        request = job._replace(why_iree=reasons[target])
+        request = job._replace(why_iree=reasons[target], earlier=tuple(finished))
         target.check(request, compiled)
         if target in targets:
-            built.append(dataclasses.replace(target.write(request, compiled), why_iree=request.why_iree))
+            built = dataclasses.replace(target.write(request, compiled), why_iree=request.why_iree)
+            finished.append(compiled._replace(built=built))
 
     def without_our_kernels(target: Target, error: PinnionError) -> None:
         what = "a check" if isinstance(error, FailedCheck) else "to compile"
@@ -195,7 +196,7 @@ def _compile(
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
     versions = job.manifest.versions | {"iree-base-compiler": compiler.version()}
-    manifest = dataclasses.replace(job.manifest, targets=tuple(built), versions=versions)
+    manifest = dataclasses.replace(job.manifest, targets=tuple(each.built for each in finished), versions=versions)
     write_manifest(job.folder, _with_checksums(job.folder, manifest))
     progress.update("done")
 

@@ -65,16 +65,16 @@ def run_for_object(text: str, flags: Sequence[str]) -> Output:
     return _cached(text, flags, both)
 
 
-def run_for_binary(text: str, flags: Sequence[str], suffix: str) -> bytes:
-    """The machine code of a module's one executable, whose file name ends in `suffix`."""
+def run_for_binary(text: str, flags: Sequence[str], suffix: str) -> Output:
+    """`run` for a GPU: its `code` is that of the one executable, if there is any, whose file name ends in `suffix`."""
 
     def binary(log: str) -> Output:
         with scratch_folder() as folder:
-            invoke(text, [*flags, f"--iree-hal-dump-executable-binaries-to={folder}"], log=log)
-            (path,) = folder.glob(f"*.{suffix}")
-            return Output(b"", {}, path.read_bytes())
+            output = invoke(text, [*flags, f"--iree-hal-dump-executable-binaries-to={folder}"], log=log)
+            (code,) = [path.read_bytes() for path in folder.glob(f"*.{suffix}")] or [b""]
+            return output._replace(code=code)
 
-    return _cached(text, [*flags, suffix], binary).code
+    return _cached(text, [*flags, suffix], binary)
 
 
 @contextlib.contextmanager

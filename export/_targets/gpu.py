@@ -6,7 +6,7 @@ import abc
 import dataclasses
 import json
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -43,7 +43,7 @@ class GpuTarget(ModuleTarget):
         return False
 
     def compile(self, request: Request) -> Compiled:
-        return build(self, *request)
+        return build(self, request.folder, request.manifest, request.why_iree)
 
     def write(self, request: Request, compiled: Compiled) -> BuiltTarget:
         if not request.why_iree and compiled.kernels.left_to_iree:
@@ -119,17 +119,23 @@ def build(target: GpuTarget, folder: Path, manifest: Manifest, why_iree: str = "
         kernels.schedules.update((key, value) for key, value in found.schedules.items() if key not in dropped)
         kernels.left_to_iree.update((key, why) for key, why in found.left_to_iree.items() if key not in dropped)
 
-    left = {f.name: stablehlo.read(folder, f) for f in arrays if f.name in kernels.left_to_iree}
-    if not target.keeps_nan:
-        left = {key: stablehlo.keeping_nan(text) for key, text in left.items()}
+    left = kernels.left_to_iree
     contents = {
-        "vmfb": compiler.run(stablehlo.join(left, manifest.mapped()), flags).module if left else b"",
-        target.suffix: compiler.run_for_binary(module.text, flags, target.suffix),
+        "vmfb": compiler.run(source_for_iree(target, folder, manifest, left), flags).module if left else b"",
+        target.suffix: compiler.run_for_binary(module.text, flags, target.suffix).code,
         "constants": bytes(module.constants),
         "json": json.dumps(dataclasses.asdict(kernels)).encode(),
     }
     built = BuiltTarget(target.name, tuple(map(target.file, contents)), flags=tuple(flags))
     return Compiled(built, list(contents.values()), kernels)
+
+
+def source_for_iree(target: GpuTarget, folder: Path, manifest: Manifest, names: Collection[str]) -> str:
+    """The StableHLO of the functions that are left to IREE's kernels."""
+    texts = {f.name: stablehlo.read(folder, f) for _, f in manifest.functions("gpu") if f.name in names}
+    if not target.keeps_nan:
+        texts = {name: stablehlo.keeping_nan(text) for name, text in texts.items()}
+    return stablehlo.join(texts, manifest.mapped())
 
 
 def _in_blocks(function: Function) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 from collections import Counter
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from pinnion.runtime._devices.interface import Context, Module
-from pinnion.runtime.format.checks import Case, cases, largest_error, magnitude
+from pinnion.runtime.format.checks import Case, cases, largest_error, magnitude, with_more_rows
 from pinnion.runtime.format.manifest import CHECKS, WORK, Family, Function, Manifest
 from pinnion.runtime.format.slots import parse_slot
 from pinnion.runtime.support.errors import FailedCheck
@@ -38,26 +37,14 @@ def verify(folder: Path, manifest: Manifest, module: Module) -> Errors:
                 if name in held or device.is_cpu:  # only the CPU has an entry point's loops
                     calls = {rows: case}
                     if name not in errors and module.takes_any_rows(case.function):
-                        more = 2 * rows + rows // 2 + 1  # several blocks, and a short tile
-                        calls[more] = _with_rows(case, more, manifest)
+                        more = with_more_rows(case, manifest)
+                        calls[len(more.answers[0])] = more
                     for count, call in calls.items():
                         errors[name] = max(errors.get(name, 0), _run(call, count, manifest, module, context))
                         errors.finite[name] += sum(int(np.isfinite(answer).sum()) for answer in call.answers)
         finally:
             module.release(context)
     return errors
-
-
-def _with_rows(case: Case, count: int, manifest: Manifest) -> Case:
-    """The case's rows again and again, shifted each time so that no two tiles are the same."""
-    function, index = case.function, np.arange(count)
-    index = (index + index // function.rows) % function.rows
-
-    def repeated(slots: tuple[str, ...], arrays: list[np.ndarray]) -> list[np.ndarray]:
-        return [a[index] if manifest.slot(case.entry, slot).rows else a for slot, a in zip(slots, arrays, strict=True)]
-
-    inputs, answers = repeated(function.inputs, case.inputs), repeated(function.outputs, case.answers)
-    return dataclasses.replace(case, inputs=inputs, answers=answers)
 
 
 def _run(case: Case, rows: int, manifest: Manifest, module: Module, context: Context) -> float:

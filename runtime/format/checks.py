@@ -49,6 +49,19 @@ def cases(folder: Path, manifest: Manifest, family: Family) -> Iterator[Case]:
             yield dataclasses.replace(case, workers=_WORKERS)
 
 
+def with_more_rows(case: Case, manifest: Manifest) -> Case:
+    """For a function that takes any number: two tiles and a short one, shifted so that no two are the same."""
+    function = case.function
+    index = np.arange(2 * function.rows + function.rows // 2 + 1)
+    index = (index + index // function.rows) % function.rows
+
+    def repeated(slots: tuple[str, ...], arrays: list[np.ndarray]) -> list[np.ndarray]:
+        return [a[index] if manifest.slot(case.entry, slot).rows else a for slot, a in zip(slots, arrays, strict=True)]
+
+    inputs, answers = repeated(function.inputs, case.inputs), repeated(function.outputs, case.answers)
+    return dataclasses.replace(case, inputs=inputs, answers=answers)
+
+
 def first_of_each(cases: Iterable[Case]) -> list[Case]:
     """Each function's first case, which has the exported weights."""
     return [next(own) for _, own in itertools.groupby(cases, lambda case: case.function)]

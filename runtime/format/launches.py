@@ -50,7 +50,8 @@ class Schedule:
     though it keeps its place in the list of inputs.
 
     A "block" function of a "map" stage takes any number of rows, unpadded, as work = (rows, 0). Its last launch has
-    a block for each `Function.rows` of them, but at most `Launch.blocks`.
+    a block for each `Function.rows` of them, but at most `Launch.blocks`. Its rows need only the alignment of their
+    elements, and every other array needs that of 16 bytes.
     """
 
     steps: tuple[Launch | Repeat, ...]

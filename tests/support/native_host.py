@@ -23,14 +23,18 @@ class Failure(Exception):
 class Host:
     """One handle of an artifact's library. `host.predict(n, x, y)` calls NAME_predict, and raises on a status."""
 
-    def __init__(self, artifact, shared=None):
+    def __init__(self, artifact, shared=None, device=None):
         (path,) = (artifact / "native").glob("*.so")
         self.artifact, self.manifest = artifact, read_manifest(artifact)
         self._library, self._prefix = ctypes.CDLL(str(path)), path.stem.removeprefix("lib")
         self.handle = ctypes.c_void_p()
         result = ctypes.byref(self.handle)
-        if status := self.function("share")(shared.handle, result) if shared else self.function("open")(result):
-            raise Failure(STATUSES[status - 1].name)
+        if shared:
+            status = self.function("share")(shared.handle, result)
+        else:
+            status = self.function("open_on")(result, device.encode()) if device else self.function("open")(result)
+        if status:
+            raise Failure(f"{STATUSES[status - 1].name}: {self.function('message')(status).decode()}")
 
     def function(self, name):
         function = self._library[f"{self._prefix}_{name}"]
@@ -44,13 +48,13 @@ class Host:
 
         return call
 
-    def strided(self, entry, rows, *arrays):
-        """Call an entry point on NumPy arrays as they lie."""
+    def strided(self, entry, rows, *arrays, addresses=None):
+        """Call an entry point on NumPy arrays as they lie, or on arrays like them at `addresses`."""
         described = []
-        for array in arrays:
+        for array, address in zip(arrays, addresses or [array.ctypes.data for array in arrays], strict=True):
             code = {"f": 1, "F": 1, "d": 2, "D": 2}.get(array.dtype.char, 0)
             strides = [stride // array.itemsize for stride in array.strides]
-            described.append(np.array([array.ctypes.data, code, *strides, *[0] * 8], np.int64))
+            described.append(np.array([address, code, *strides, *[0] * 8], np.int64))
         getattr(self, f"{entry}_strided")(*[rows] * (rows is not None), *described)
 
     def evaluate(self, entry, *inputs):

@@ -21,10 +21,10 @@ from pinnion.runtime.format.manifest import Array, Function
 
 from ._function import Source, plan
 from ._linalg import ROUTINE
-from ._module import Module
+from ._module import Module, executable
 from ._writer import Gpu
 
-__all__ = ["Gpu", "Module", "add_functions", "without_routines"]
+__all__ = ["Gpu", "Module", "add_functions", "executable", "without_routines"]
 
 
 def without_routines(text: str) -> str:

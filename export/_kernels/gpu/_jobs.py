@@ -113,7 +113,8 @@ class Team(Job):
 class Tiles(Team):
     """A team for each tile of `rows` rows, of `WORK[0]` in all. `arrays` have them all, and so many elements in a row.
 
-    Within a tile, they seem to begin at its first row, and its last real row is `LAST_ROW`.
+    Within a tile, they seem to begin at its first row, and its last real row is `LAST_ROW`. They may be any
+    part of a host's array, so they need only the alignment of their elements.
     """
 
     def __init__(self, body: Block, gpu: Gpu, rows: int, arrays: Mapping[Storage, int]) -> None:
@@ -130,6 +131,7 @@ class Tiles(Team):
                 moved = f"llvm.getelementptr {whole.name}[{wide}] : (!llvm.ptr<1>, i64) -> !llvm.ptr<1>"
                 tile = Buffer(out.emit(f"{moved}, !llvm.array<{width} x {whole.stored}>"), 0, whole.type)
                 out.homes[storage] = tile, Affine()
+                out.unaligned.add(tile)
             _write(out, self._body)
 
 

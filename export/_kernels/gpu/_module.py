@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from iree.compiler import ir, passmanager
 
@@ -18,12 +18,13 @@ from ._writer import SHARED, THREAD, THREADS, Gpu, ThreadWriter
 _AS_WRITTEN = "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline workgroup_size = [{}, 1, 1]>"
 
 Homes = dict[Storage, tuple[int, int]]  # a place in a schedule's list of buffers, and a byte offset
+KernelText = tuple[Sequence[str], str, int]  # its parameters, its body, and the threads of a block
 
 
 class Module:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._kernels: dict[str, str] = {}  # names, by text
+        self._kernels: dict[KernelText, str] = {}  # with their names
         self._constants: dict[tuple[str, bytes], tuple[Place, int]] = {}
         self.constants = bytearray()
         for dtype, type in ("float32", "f32"), ("float64", "f64"), ("int32", "i32"):
@@ -82,36 +83,33 @@ class Module:
         self._add_kernel(name, 2, ADD_THREADS, out)
 
     def _add_kernel(self, name: str, buffers: int, threads: int, out: ThreadWriter) -> str:
-        parameters = [*(f"%buffer{n}: !llvm.ptr<1>" for n in range(buffers)), *(f"{work.name}: i32" for work in WORK)]
-        text = f"""({", ".join(parameters)}) attributes {{translation_info = {_AS_WRITTEN.format(threads)}}} {{
+        parameters = (*(f"%buffer{n}: !llvm.ptr<1>" for n in range(buffers)), *(f"{work.name}: i32" for work in WORK))
+        return self._kernels.setdefault((parameters, out.text, threads), name)
+
+    @property
+    def text(self) -> str:
+        return executable({name: kernel for kernel, name in self._kernels.items()})
+
+
+def executable(kernels: Mapping[str, KernelText]) -> str:
+    """The kernels have parameters of their own, and no bindings: the host launches them, and IREE does not."""
+    lines = ["module @pinnion { hal.executable.source public @kernels {"]
+    for number, name in enumerate(kernels):
+        lines.append(f"hal.executable.export public @{name} ordinal({number}) layout(#hal.pipeline.layout<bindings = []>)")
+    lines.append("builtin.module {")
+    lines.append("llvm.mlir.global @shared() {addr_space = 3 : i32, alignment = 16 : i64} : !llvm.array<0 x i8>")
+    for name, (parameters, body, threads) in kernels.items():
+        attributes = f"translation_info = {_AS_WRITTEN.format(threads)}"
+        lines.append(f"""llvm.func @{name}({", ".join(parameters)}) attributes {{{attributes}}} {{
             %thread_id = gpu.thread_id x
             %block_id = gpu.block_id x
             %thread = arith.index_cast %thread_id : index to i32
             {BLOCK.name} = arith.index_cast %block_id : index to i32
             {SHARED} = llvm.mlir.addressof @shared : !llvm.ptr<3>
-            {out.text}
-            llvm.return }}"""
-        return self._kernels.setdefault(text, name)
-
-    @property
-    def text(self) -> str:
-        """The kernels have parameters of their own, and no bindings: the runtime launches them, and IREE does not."""
-        exports = (
-            f"hal.executable.export public @{name} ordinal({number}) layout(#hal.pipeline.layout<bindings = []>)"
-            for number, name in enumerate(self._kernels.values())
-        )
-        text = "\n".join(
-            [
-                "module @pinnion { hal.executable.source public @kernels {",
-                *exports,
-                "builtin.module {",
-                "llvm.mlir.global @shared() {addr_space = 3 : i32, alignment = 16 : i64} : !llvm.array<0 x i8>",
-                *(f"llvm.func @{name}{text}" for text, name in self._kernels.items()),
-                "} } }",
-            ]
-        )
-        with ir.Context() as context:  # IREE would lower loops only in a function whose parameters it chose
-            context.enable_multithreading(False)
-            module = ir.Module.parse(text)
-            passmanager.PassManager.parse("builtin.module(convert-scf-to-cf)").run(module.operation)
-            return str(module.operation.get_asm(assume_verified=True))
+            {body}
+            llvm.return }}""")
+    with ir.Context() as context:  # IREE would lower loops only in a function whose parameters it chose
+        context.enable_multithreading(False)
+        module = ir.Module.parse("\n".join([*lines, "} } }"]))
+        passmanager.PassManager.parse("builtin.module(convert-scf-to-cf)").run(module.operation)
+        return str(module.operation.get_asm(assume_verified=True))

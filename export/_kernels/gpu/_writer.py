@@ -32,6 +32,7 @@ class ThreadWriter(Writer):
         super().__init__()
         self.gpu = gpu
         self.invariant: set[Buffer] = set()  # those that no thread of the kernel writes
+        self.unaligned: set[Buffer] = set()  # those that have only their elements' alignment, and not that of 16 bytes
 
     @property
     def text(self) -> str:
@@ -111,7 +112,8 @@ class ThreadWriter(Writer):
                 f"llvm.getelementptr {pointer}[{offset}] : ({type}, {width}) -> {type}, {buffer.stored}"
             )
         multiple = math.gcd(address.constant, *(factor for _, factor in address.terms))
-        return buffer, pointer, type, f"alignment = {math.gcd(16, multiple * BYTES[buffer.type])}"
+        start = BYTES[buffer.type] if buffer in self.unaligned else 16
+        return buffer, pointer, type, f"alignment = {math.gcd(start, multiple * BYTES[buffer.type])}"
 
     def _get(self, type: str, buffer: Buffer, address: Affine) -> str:
         buffer, pointer, space, alignment = self._access(buffer, address)

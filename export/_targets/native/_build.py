@@ -13,9 +13,9 @@ from pinnion.export._targets.base import Request
 from pinnion.runtime.format import checkpoint, checks
 from pinnion.runtime.format.manifest import STATE, BuiltTarget
 
-from . import _kernels, _sources, _tiles
+from . import _gpus, _kernels, _sources, _tiles
 from ._builder import LibraryBuilder
-from ._interface import QUICK
+from ._interface import QUICK, describe
 
 
 def build(request: Request, cpu: str | None) -> BuiltTarget:
@@ -36,13 +36,14 @@ def build(request: Request, cpu: str | None) -> BuiltTarget:
         )
         cases, firsts = _without(cases, tiles[1:]), _without(firsts, tiles[1:])
 
+    gpus = _gpus.gather(request, describe(manifest, name).axes)
     with tempfile.TemporaryDirectory(dir=folder) as temporary:
-        builder = LibraryBuilder(Path(temporary), name)
+        builder = LibraryBuilder(Path(temporary), name, _sources.libraries(gpus))
         kernels = _kernels.compile_for(target.name, request, [case.function for case in firsts], name)
         state = checkpoint.read(folder / STATE, manifest)
 
         def make(cases: Sequence[checks.Case]) -> None:
-            _sources.write(builder.folder, name, manifest, target, kernels, state, cases)
+            _sources.write(builder.folder, name, manifest, target, kernels, state, cases, gpus)
             builder.make()
 
         make(cases)

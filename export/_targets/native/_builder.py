@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 from pinnion.export._targets import toolchain
@@ -16,8 +17,9 @@ _FLAGS = ("-std=gnu11", "-fPIC", "-fno-fast-math", "-fno-lto", "-c")
 class LibraryBuilder:
     """`folder` has the sources, blob.bin and kernels.o. Tools get relative paths, so no output holds its own."""
 
-    def __init__(self, folder: Path, name: str) -> None:
+    def __init__(self, folder: Path, name: str, libraries: Sequence[str]) -> None:
         self.folder, self._name = folder.absolute(), name
+        self._libraries = [f"-l{library}" for library in libraries]
         self._compiler, self._archiver = toolchain.compiler(), toolchain.archiver()
 
     def make(self) -> None:
@@ -26,9 +28,9 @@ class LibraryBuilder:
         static, shared = f"lib{self._name}.a", f"lib{self._name}.so"
         self._compile(*_FLAGS, "-O1", "schedule.c")
         self._compile(*_FLAGS, "-O2", "-ftree-vectorize", "library.c")
-        self._compile("-shared", f"-Wl,-soname,{shared},-z,noexecstack", *objects, "-lm", "-o", shared)
+        self._compile("-shared", f"-Wl,-soname,{shared},-z,noexecstack", *objects, *self._libraries, "-o", shared)
         toolchain.run([*self._archiver, "rcsD", static, *objects], self.folder)
-        self._compile("checker.c", f"lib{self._name}.a", "-lm", "-o", "checker")
+        self._compile("checker.c", f"lib{self._name}.a", *self._libraries, "-o", "checker")
 
     def check(self, *arguments: object, given: bytes = b"") -> bytes:
         """Run `templates/checker.c.jinja`, and give what it wrote."""

@@ -65,7 +65,7 @@ class Module:
     functions: dict[str, list[BasicBlock]]
     initializers: list[list[BasicBlock]]
     variables: dict[str, int]  # each global, with the number that it starts from
-    libraries: dict[str, str]  # for each executable, the start of its one symbol in the object file
+    libraries: dict[str, str]  # for each of a CPU's executables, the start of its one symbol in the object file
 
 
 def unsupported(what: str) -> PinnionError:
@@ -90,7 +90,9 @@ def read(text: str) -> Module:
                 module.variables[attributes["sym_name"]] = attributes.get("initial_value", 0)
             elif op.name == "hal.executable":
                 binary = op.regions[0].blocks[0].operations[0]
-                module.libraries[attributes["sym_name"]] = _dense(str(binary.attributes["data"])).rstrip(b"\0").decode()
+                is_linked = binary.attributes["format"].value == "static"
+                symbol = _dense(str(binary.attributes["data"])).rstrip(b"\0").decode() if is_linked else ""
+                module.libraries[attributes["sym_name"]] = symbol
             else:
                 raise unsupported(f"'{op.name}'")
     return module

@@ -33,7 +33,8 @@ STATUSES = (
     Status(
         "MEMORY",
         "MEMORY",
-        "There is not enough memory, or 65,536 handles are open. Open fewer handles, or raise the job's limit.",
+        "There is not enough memory, on the host or the GPU, or 65,536 handles are open. Open fewer handles, raise the "
+        "job's limit, or open the handle before another library reserves the GPU's memory.",
     ),
     Status(
         "CPU",
@@ -57,12 +58,53 @@ STATUSES = (
         "Another thread is using this handle, or changing the state that it shares. Give each thread a handle of its "
         "own, with share, and change the state only while the others wait.",
     ),
+    Status(
+        "DEVICE",
+        "DEVICE",
+        "This library has no code for a device of that name. It takes {devices}. To add a kind of GPU, run "
+        "`pinnion rebuild ARTIFACT --target cuda` or `--target hip`, and link again.",
+    ),
+    Status(
+        "DRIVER",
+        "DRIVER",
+        "The GPU's driver is missing, too old or not working. It is libcuda.so.1 for CUDA 11 or later, and "
+        "libamdhip64.so.6 or .7 for ROCm. Run on a node with a GPU, or add the driver's folder to LD_LIBRARY_PATH.",
+    ),
+    Status(
+        "NO_GPU",
+        "NO_GPU",
+        "The driver has no such GPU, or another process holds it. Check the index, which starts at 0, that the job "
+        "was given a GPU, and CUDA_VISIBLE_DEVICES or ROCR_VISIBLE_DEVICES.",
+    ),
+    Status(
+        "ARCHITECTURE",
+        "ARCHITECTURE",
+        "The library has no kernels that this GPU and its driver can run. It has {targets}. Add this GPU's, as with "
+        "`pinnion rebuild ARTIFACT --target cuda:sm_70` or `--target hip:gfx908`, and link again.",
+    ),
+    Status(
+        "POINTER",
+        "POINTER",
+        "An array is in the memory of another GPU than the handle's. Open a handle on each GPU, or copy the array.",
+    ),
+    Status(
+        "CAPTURE",
+        "CAPTURE",
+        "The stream is being captured in a graph, and this call would have to wait or use the host's memory. Make it "
+        "outside the capture, or pass arrays that are on the GPU.",
+    ),
+    Status(
+        "GPU",
+        "GPU",
+        "The GPU's driver reported a failure, which may be of earlier work, the host's or the library's. Check that "
+        "the stream is of this GPU and that the arrays hold all their rows, and then call verify in a new process.",
+    ),
 )
 
 _OWN_CALLS = (
     *("open", "share", "close", "message", "detail", "verify", "save", "restore", "save_buffer", "restore_buffer"),
     *("state_size", "get_state", "set_state", "get_state_float", "set_state_float", "t", "array_t", "handle"),
-    *("checkpoint_bytes", "loss_count", "eval", "eval_jacobian", "weights", "inline"),
+    *("checkpoint_bytes", "loss_count", "eval", "eval_jacobian", "weights", "inline", "open_on", "set_stream", "wait"),
 )
 _OWN_PARAMETERS = ("net", "n", "stat", "errmsg", "points_first")
 

@@ -10,14 +10,14 @@ from pinnion.export._targets.base import Request, covered
 from pinnion.export._targets.cpu import Cpu
 from pinnion.runtime.format.manifest import Coverage, Function
 
+# Commands are then recorded where they run, with their real buffers.
+SCHEDULE_FLAGS = ("--iree-hal-indirect-command-buffers=false", "--iree-hal-memoization=false")
 _FLAGS = (
     "--iree-llvmcpu-link-embedded=false",
     "--iree-llvmcpu-link-static",
     "--iree-llvmcpu-debug-symbols=false",
     "--compile-to=hal",
-    # Commands are then recorded where they run, with their real buffers.
-    "--iree-hal-indirect-command-buffers=false",
-    "--iree-hal-memoization=false",
+    *SCHEDULE_FLAGS,
 )
 
 

@@ -2,7 +2,8 @@
 
 IREE records commands and submits them to a queue, ordered by fences. Run one after another as they are recorded, they
 give the same result, so all that is left is calls of kernels, copies, integer arithmetic and branches. Every number is
-held as its bits in a uint64_t, and every buffer as a pointer. `support/schedule.h` has the helpers that this uses.
+held as its bits in a uint64_t, and every buffer as a pointer. The helpers that this uses are in
+`support/kernels.c` for the CPU, and in `support/gpu_queue.c` for a GPU.
 """
 
 from __future__ import annotations
@@ -11,6 +12,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
+
+from pinnion.runtime.format.checks import Case
 
 from . import _memory
 from ._blob import Blob
@@ -63,6 +66,10 @@ class Signature(NamedTuple):
     inputs: int  # any further arguments are buffers for the results
     result_bytes: Sequence[int]
 
+    @staticmethod
+    def of(case: Case) -> Signature:
+        return Signature(len(case.inputs), [answer.nbytes for answer in case.answers])
+
 
 @dataclass
 class Schedule:
@@ -77,9 +84,10 @@ class Schedule:
     permanent: int = 0  # bytes that the initializers fill
 
 
-def translate(module: Module, signatures: Mapping[str, Signature], blob: Blob) -> Schedule:
+def translate(module: Module, signatures: Mapping[str, Signature], blob: Blob, into: Schedule | None = None) -> Schedule:
     """Translate the functions named in `signatures`. Their constants are added to `blob`."""
-    schedule = Schedule(variables=[value % 2**64 for value in module.variables.values()])
+    schedule = into or Schedule()
+    schedule.variables = [value % 2**64 for value in module.variables.values()]
     for blocks in module.initializers:
         writer = _Writer(module, schedule, blob, blocks, initializer=True)
         schedule.initializers.append(writer.statements())
@@ -161,7 +169,7 @@ class _Writer:
             case name if name in _memory.ALLOCATIONS:
                 return self._allocation(self._places[result])
             case "util.buffer.constant":
-                return f"(char *)BLOB + {self._blob.add(op.attributes['value'])}"
+                return f"context->constants + {self._blob.add(op.attributes['value'])}"
             case "hal.allocator.import":
                 return f"{operands[-3]} + {operands[-2]}"
             case "hal.buffer_view.buffer":
@@ -169,7 +177,7 @@ class _Writer:
             case "hal.buffer_view.create" | "hal.buffer.subspan":
                 return f"{operands[0]} + {operands[1]}"
             case "hal.buffer.load":
-                return _truncate(f"load({operands[0]} + {operands[1]}, {_bytes(result)})", result)
+                return _truncate(f"load(context, {operands[0]} + {operands[1]}, {_bytes(result)})", result)
             case "util.global.load":
                 return self._variable(op, result)
             case "hal.executable.lookup.function":
@@ -187,11 +195,11 @@ class _Writer:
             case "hal.command_buffer.dispatch":
                 return [_dispatch(op)]
             case "hal.command_buffer.copy_buffer" | "hal.device.queue.copy":
-                return ["memmove({2} + {3}, {0} + {1}, {4});".format(*operands[-5:])]
+                return ["copy(context, {2} + {3}, {0} + {1}, {4});".format(*operands[-5:])]
             case "hal.command_buffer.fill_buffer" | "hal.device.queue.fill":
-                return ["fill({} + {}, {}, {}, {});".format(*operands[-4:], _bytes(op.operands[-1]))]
+                return ["fill(context, {} + {}, {}, {}, {});".format(*operands[-4:], _bytes(op.operands[-1]))]
             case "hal.buffer.store":
-                return ["fill({1} + {2}, {3}, {0}, {3});".format(*operands, _bytes(op.operands[0]))]
+                return ["fill(context, {1} + {2}, {3}, {0}, {3});".format(*operands, _bytes(op.operands[0]))]
             case "util.global.store" if self._initializer:
                 stored = op.operands[0]
                 return [] if stored.kind == "handle" else [f"{self._variable(op, stored)} = {operands[0]};"]
@@ -207,7 +215,7 @@ class _Writer:
             start = f"context->permanent + {self._schedule.permanent + place.offset}"
         if not place.earlier:
             return start
-        return f"unused_copy({start}, {place.size}, {_array('char *const', [v.name for v in place.earlier])})"
+        return f"unused_copy({start}, {place.size}, {array('char *const', [v.name for v in place.earlier])})"
 
     def _variable(self, op: Op, value: Value) -> str:
         return f"context->variables[{list(self._module.variables).index(op.attributes['global'])}].{value.kind}"
@@ -219,7 +227,7 @@ def _dispatch(op: Op) -> str:
     *head, constants, buffers, offsets, _lengths = groups
     _commands, _executable, kernel, x, y, z = (operand for group in head for operand in group)
     bindings = [f"{buffer} + {offset}" for buffer, offset in zip(buffers, offsets, strict=True)]
-    arrays = f"{_array('const uint32_t', constants)}, {_array('void *const', bindings)}"
+    arrays = f"{array('const uint32_t', constants)}, {array('void *const', bindings)}"
     return f"if (dispatch(context, {kernel}, {x}, {y}, {z}, {arrays})) return 1;"
 
 
@@ -255,7 +263,7 @@ def _truncate(expression: str, result: Value) -> str:
     return expression if result.bits == 64 else f"({expression}) & {2**result.bits - 1:#x}u"
 
 
-def _array(element: str, items: list[str]) -> str:
+def array(element: str, items: list[str]) -> str:
     """Two arguments: a count, and an array."""
     return f"{len(items)}, ({element}[]){{{', '.join(items)}}}" if items else "0, NULL"
 

@@ -17,6 +17,7 @@ from pinnion.runtime.format.manifest import Manifest
 
 from . import _hal, _interface, _kernels, _processor, _schedule, _tables
 from ._blob import Blob
+from ._gpus import GpuCode
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _SUPPORT = Path(__file__).with_name("support")
@@ -40,16 +41,12 @@ def write(
     kernels: _kernels.Kernels,
     state: Mapping[str, np.ndarray],
     cases: Sequence[Case],
+    gpus: Sequence[GpuCode],
 ) -> None:
     """The sources and public files of a library that has the functions of `cases`, and starts from `state`."""
     blob = Blob()
-    functions = [case.function for case in cases]
-    signatures = {
-        _kernels.symbol(name, case.function): _schedule.Signature(len(case.inputs), [a.nbytes for a in case.answers])
-        for case in cases
-    }
+    signatures = {_kernels.symbol(name, case.function): _schedule.Signature.of(case) for case in cases}
     interface = _interface.describe(manifest, name)
-    tables = _tables.lay_out(manifest, interface.calls, {function.name for function in functions}, state, blob)
     schedule = _schedule.translate(_hal.read(kernels.schedule), signatures, blob)
     lenient = {  # only for `predict`, where `_tiles` puts it to the test
         case.function.name
@@ -57,21 +54,37 @@ def write(
         if case.entry is manifest.entries.get(_interface.QUICK)
         and _kernels.takes_any_alignment(name, schedule.called[_kernels.symbol(name, case.function)])
     }
-    lacking = {"cpu": f"{cpu.name} ({', '.join(cpu.features)})"}
+    codes = [_tables.Code("INTERNAL(run_{})", cases, lenient)]
+    codes += [
+        _tables.Code(f"gpu{number}_run_{{}}", gpu.cases, gpu.any_rows, gpu.in_place, gpu.any_rows)
+        for number, gpu in enumerate(gpus, 1)
+    ]
+    tables = _tables.lay_out(manifest, interface.calls, codes, state, blob)
+    backends = sorted({gpu.target.backend for gpu in gpus})
+    held = {
+        "cpu": f"{cpu.name} ({', '.join(cpu.features)})",
+        "devices": ", ".join(['"cpu"', *(f'"{backend}", "{backend}:INDEX"' for backend in backends)]),
+        "targets": ", ".join(sorted(gpu.target.name for gpu in gpus)) or "none",
+    }
     facts = {
         "name": name,
         "module": fortran_module(name),
         "is_checked": cpu.runs_here,
         "manifest": manifest,
-        "functions": functions,
+        "functions": list(dict.fromkeys(case.function for code in codes for case in code.cases)),
+        "codes": codes,
+        "gpus": gpus,
+        "images": [[blob.add(image) for image in gpu.images] for gpu in gpus],
+        "constants": [blob.add(gpu.constants) for gpu in gpus],
+        "held": held,
+        "libraries": libraries(gpus),
         "interface": interface,
         "tables": tables,
         "schedule": schedule,
-        "lenient": lenient,
         "checkpoint": _tables.checkpoint(tables.states, manifest.identity, blob),
-        "checks": _tables.checks(cases, tables, blob),
+        "checks": [_tables.checks(code, target, tables, blob) for target, code in enumerate(codes)],
         "processor": _processor.describe(cpu.name, cpu.machine, cpu.features),
-        "statuses": [status._replace(message=status.message.format(**lacking)) for status in _interface.STATUSES],
+        "statuses": [status._replace(message=status.message.format(**held)) for status in _interface.STATUSES],
     }
 
     (folder / "internal").mkdir(exist_ok=True)  # apart, since the artifact's header may have any name
@@ -80,13 +93,19 @@ def write(
     (folder / "blob.bin").write_bytes(blob.data)
     if kernels.code:
         (folder / "kernels.o").write_bytes(kernels.code)
-    (folder / "internal" / "model.h").write_text(_render("model.h", facts))
+    for source in ("model.h", "gpus.c"):
+        (folder / "internal" / source).write_text(_render(source, facts))
     for source in ("schedule.c", "library.c", "checker.c"):
         (folder / source).write_text(_render(source, facts))
     (folder / f"{name}.h").write_text(_render("header.h", facts))
     (folder / f"{name}.f90").write_text(_fit_fortran(_render("module.f90", facts)))
     (folder / f"{name}Config.cmake").write_text(_render("package.cmake", facts))
     (folder / f"{name}.pc").write_text(_render("package.pc", facts))
+
+
+def libraries(gpus: Sequence[GpuCode]) -> list[str]:
+    """The parts of the C library to link with. Before glibc 2.34, `dlopen` is in one of its own."""
+    return ["m", "dl"] if gpus else ["m"]
 
 
 def _render(template: str, facts: Mapping[str, object]) -> str:

@@ -21,6 +21,11 @@ from ._interface import Procedure
 from ._memory import aligned
 
 Location = tuple[str, int, int]  # its place, its index there, and the caller's array if it has rows
+Sample = tuple[int, int, int]  # its offset in the blob, the bytes that are there, and the bytes that they repeat to
+
+_STAGED_BYTES, _MOST_STAGED_ROWS = 1 << 24, 1 << 16  # of rows that a GPU converts, or has from the host, at a time
+_LEAST_PINNED_BYTES = 1 << 20
+_MOST_PERIODS = 256  # that are tried
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,22 @@ class Placed:
     count: int
     bytes: int
     offset: int
+    gpu_offset: int = 0
+
+
+@dataclass(frozen=True)
+class Code:
+    """The functions that a library has for the CPU, or for one GPU target. `support/tables.h` explains their kinds."""
+
+    symbol: str  # each one's name in C, with {} for its own
+    cases: Sequence[Case]
+    lenient: Collection[str] = ()
+    in_place: Collection[str] = ()
+    any_rows: Collection[str] = ()
+
+    @property
+    def names(self) -> set[str]:
+        return {case.function.name for case in self.cases}
 
 
 class Callee(NamedTuple):
@@ -43,19 +64,31 @@ class Callee(NamedTuple):
     outputs: list[Location]
 
 
+Stages = list[tuple[Stage, list[Callee]]]
+
+
 @dataclass(frozen=True)
 class EntryTable:
     call: Procedure
     values: list[Placed]
     parameters: list[int]  # indices in `values`, as is `report`
     report: int | None
-    stages: list[tuple[Stage, list[Callee]]]
+    stages: list[Stages]  # the CPU's, and then each GPU target's
     writes_state: bool
+    value_bytes: int
+    gpu_value_bytes: int
+    gpu_rows: int
+
+    @property
+    def staged_bytes(self) -> int:
+        """What a GPU's call may need of pinned memory."""
+        arrays = [self.values[index] for index in (*self.parameters, *[self.report or 0] * (self.report is not None))]
+        return sum(aligned(array.bytes * (self.gpu_rows if array.rows else 1)) for array in arrays)
 
     @property
     def one_row(self) -> Callee | None:
         """For `predict`, the function for one row. It has a path of its own, since it may take only 30 ns."""
-        (stage, (callee, *_)), *later = self.stages
+        (stage, (callee, *_)), *later = self.stages[0]
         plain = stage.kind == "map" and not later and all(place != "IN_WORK" for place, _, _ in callee.inputs)
         return callee if self.call.quick and plain and callee.function.rows == 1 else None
 
@@ -67,21 +100,25 @@ class Tables:
     step_index: int
     entries: list[EntryTable]
     state_bytes: int
-    value_bytes: int
+
+    @property
+    def pinned_bytes(self) -> int:
+        states = (aligned(array.bytes) for array in self.states)
+        return max(_LEAST_PINNED_BYTES, *states, *(entry.staged_bytes for entry in self.entries))
 
 
 class Answer(NamedTuple):
     name: str
     type: str
-    size: int
-    offset: int
+    data: Sample
     tolerance: float
 
 
 class Check(NamedTuple):
     function: str
     workers: int
-    inputs: list[int]  # offsets in the blob, for each worker in turn
+    inputs: list[Sample]  # for each worker in turn
+    work: list[int]
     storage: list[int]  # for a function that is given a buffer for each result: offsets in a handle's values
     answers: list[Answer]
 
@@ -100,43 +137,54 @@ class Checkpoint:
 
 
 def lay_out(
-    manifest: Manifest, calls: Sequence[Procedure], used: Collection[str], state: Mapping[str, np.ndarray], blob: Blob
+    manifest: Manifest, calls: Sequence[Procedure], codes: Sequence[Code], state: Mapping[str, np.ndarray], blob: Blob
 ) -> Tables:
-    """The tables for the functions named in `used`. The first state is added to `blob`."""
+    """The tables for the CPU's code and then each GPU's. The first state is added to `blob`."""
     names = sorted(manifest.state, key=str.encode)
     states, state_bytes = _place([(name, manifest.state[name]) for name in names], 0)
-    entries = [_entry(manifest.entries[call.label], call, names, used) for call in calls]
+    entries = [_entry(manifest.entries[call.label], call, names, codes) for call in calls]
     return Tables(
         states=states,
         first_state=[blob.add(to_stored(state[name]).tobytes()) for name in names],
         step_index=names.index(STEP) if STEP in names else -1,
-        entries=[table for table, _ in entries],
+        entries=entries,
         state_bytes=state_bytes,
-        value_bytes=max(size for _, size in entries),
     )
 
 
-def checks(cases: Iterable[Case], tables: Tables, blob: Blob) -> list[Check]:
-    """The self-test: those of `cases` whose functions the tables use. Their arrays are added to `blob`."""
+def checks(code: Code, target: int, tables: Tables, blob: Blob) -> list[Check]:
+    """The self-test of the CPU, which is `target` 0, or of a GPU. Its arrays are added to `blob`."""
     storage = {
-        callee.function.name: [entry.values[index].offset for _, index, _ in callee.outputs if stage.kind == "map"]
+        callee.function.name: [entry.values[index].offset for _, index, _ in callee.inputs[len(callee.function.inputs) :]]
         for entry in tables.entries
-        for stage, callees in entry.stages
+        for _, callees in entry.stages[target]
         for callee in callees
     }
+
+    def sample(array: np.ndarray) -> Sample:
+        start = array[: _period(array)] if target and array.ndim else array
+        return blob.add(start.tobytes()), start.nbytes, array.nbytes
+
     found = []
-    for case in (case for case in cases if case.function.name in storage):
+    for case in (case for case in code.cases if case.function.name in storage):
+        function, name = case.function, case.function.name
         answers = [
-            Answer(parse_slot(slot).name, _type(answer.dtype.name), answer.size, blob.add(answer.tobytes()), tolerance)
-            for slot, answer, tolerance in zip(case.function.outputs, case.answers, case.tolerances, strict=True)
+            Answer(parse_slot(slot).name, _type(answer.dtype.name), sample(answer), tolerance)
+            for slot, answer, tolerance in zip(function.outputs, case.answers, case.tolerances, strict=True)
         ]
-        inputs = [
-            blob.add((np.array([worker, case.workers], "i4") if slot == WORK and case.workers > 1 else array).tobytes())
-            for worker in range(case.workers)
-            for slot, array in zip(case.function.inputs, case.inputs, strict=True)
-        ]
-        found.append(Check(case.function.name, case.workers, inputs, storage[case.function.name], answers))
+        given = dict(zip(function.inputs, case.inputs, strict=True))
+        alone = [len(case.answers[0]), 0] if name in code.any_rows else given.get(WORK, (0, 1))
+        works = np.array([[worker, case.workers] for worker in range(case.workers)] if case.workers > 1 else [alone], "i4")
+        inputs = [sample(work if slot == WORK else array) for work in works for slot, array in given.items()]
+        found.append(Check(name, case.workers, inputs, works.ravel().tolist(), storage[name], answers))
     return found
+
+
+def _period(array: np.ndarray) -> int:
+    """The fewest first rows that, repeated, give all the rest."""
+    rows = np.frombuffer(array.tobytes(), np.uint8).reshape(len(array), array[:1].nbytes)
+    alike = np.flatnonzero((rows == rows[:1]).all(1))[1:_MOST_PERIODS]
+    return next((int(count) for count in alike if np.array_equal(rows[count:], rows[:-count])), len(rows))
 
 
 def checkpoint(states: Sequence[Placed], identity: str, blob: Blob) -> Checkpoint:
@@ -153,10 +201,7 @@ def checkpoint(states: Sequence[Placed], identity: str, blob: Blob) -> Checkpoin
     return Checkpoint(blob.add(header), len(header), header.index(b"00000000"), order, len(header) + size)
 
 
-def _entry(entry: Entry, call: Procedure, states: list[str], used: Collection[str]) -> tuple[EntryTable, int]:
-    """An entry point's table, and the bytes that its values need."""
-    functions = [(stage, [f for f in stage.functions if f.name in used]) for stage in entry.stages]
-
+def _entry(entry: Entry, call: Procedure, states: list[str], codes: Sequence[Code]) -> EntryTable:
     # A value is known by its name and by whether it is a result, since an output may be named as an input is.
     arrays = {(name, False): array for name, array in entry.inputs.items()}
     arrays |= {(name, True): array for name, array in entry.values.items()}
@@ -179,14 +224,30 @@ def _entry(entry: Entry, call: Procedure, states: list[str], used: Collection[st
             )
         return "IN_ROWS", keys.index(key), carriers[key]
 
-    def callee(stage: Stage, function: Function) -> Callee:
+    def callee(stage: Stage, function: Function, code: Code) -> Callee:
         outputs = [slot(text) for text in function.outputs]
-        storage = [("IN_VALUES", index, 0) for _, index, _ in outputs if stage.kind == "map"]
+        takes_storage = stage.kind == "map" and function.name not in code.in_place
+        storage = [("IN_VALUES", index, 0) for _, index, _ in outputs if takes_storage]
         return Callee(function, [slot(text) for text in function.inputs] + storage, outputs)
 
-    stages = [(stage, [callee(stage, function) for function in group]) for stage, group in functions]
-    callees = [callee for _, group in stages for callee in group]
-    values, size = _place([(name, array) for (name, _), array in arrays.items()], max(c.function.rows for c in callees))
+    stages = [
+        [(stage, [callee(stage, f, code) for f in stage.functions if f.name in code.names]) for stage in entry.stages]
+        for code in codes
+    ]
+    callees, *on_gpus = ([callee for _, group in own for callee in group] for own in stages)
+    row_bytes = max(1, sum(array.nbytes for array in arrays.values() if array.rows))
+    gpu_rows = max(
+        (
+            max(c.function.rows, min(_STAGED_BYTES // row_bytes, _MOST_STAGED_ROWS) * (c.function.name in code.any_rows))
+            for code, own in zip(codes[1:], on_gpus, strict=True)
+            for c in own
+        ),
+        default=0,
+    )
+    named = [(name, array) for (name, _), array in arrays.items()]
+    values, size = _place(named, max(c.function.rows for c in callees))
+    on_a_gpu, gpu_size = _place(named, gpu_rows)
+    values = [replace(value, gpu_offset=other.offset) for value, other in zip(values, on_a_gpu, strict=True)]
     parameters = [keys.index(key) for key in carriers]
     report = keys.index((REPORT, True)) if entry.returns == "report" else None
     if report is not None and call.reports:  # the losses are the report without its last number
@@ -195,7 +256,7 @@ def _entry(entry: Entry, call: Procedure, states: list[str], used: Collection[st
         parameters[-1] = len(values)
         values.append(losses)
     writes_state = any(place == "IN_STATE" for callee in callees for place, _, _ in callee.outputs)
-    return EntryTable(call, values, parameters, report, stages, writes_state), size
+    return EntryTable(call, values, parameters, report, stages, writes_state, size, gpu_size, gpu_rows)
 
 
 def _place(arrays: Iterable[tuple[str, Array]], rows: int) -> tuple[list[Placed], int]:

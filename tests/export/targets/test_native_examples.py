@@ -39,12 +39,12 @@ end
 
 @pytest.fixture
 def make(tmp_path, require):
-    def in_a_copy(name, *tools, **environment):
+    def in_a_copy(name, *tools, goals=(), **environment):
         for tool in ("make", "cc", *tools):
             require(tool)
         shutil.copytree(ROOT / "examples" / name, tmp_path, ignore=shutil.ignore_patterns("build"), dirs_exist_ok=True)
         flags = "FFLAGS=-O2 -fcheck=bounds -ffpe-trap=invalid,zero,overflow"
-        return run("make", "-s", f"PYTHON={sys.executable}", flags, folder=tmp_path, env=os.environ | environment)
+        return run("make", "-s", f"PYTHON={sys.executable}", flags, *goals, folder=tmp_path, env=os.environ | environment)
 
     return in_a_copy
 
@@ -62,15 +62,15 @@ def test_the_hybrid_lorenz96_model_beats_simpler_closures(make, tmp_path):
 
 
 @pytest.mark.slow
-def test_two_ranks_train_as_one_does(make, tmp_path):
-    printed = make("online_training", "mpifort", "mpirun", **MPI)
+def test_two_ranks_train_as_one_does_on_cpus_and_on_gpus(make, tmp_path, stand_in):
+    printed = make("online_training", "mpifort", "mpirun", goals=("run", "gpus"), ACC_DEVICE_TYPE="host", **MPI)
     assert number("training,", printed) < 0.1 * number("error", printed)
-    one, two = (
-        safetensors.numpy.load_file(tmp_path / f"build/{name}.safetensors") for name in ("one_rank", "two_ranks")
-    )
-    assert one["training/step"] == two["training/step"] == 500
-    for name in (name for name in one if name.startswith("params/")):
-        np.testing.assert_allclose(two[name], one[name], atol=1e-4)
+    one = safetensors.numpy.load_file(tmp_path / "build/one_rank.safetensors")
+    for other in ("two_ranks", "two_gpus"):
+        two = safetensors.numpy.load_file(tmp_path / f"build/{other}.safetensors")
+        assert one["training/step"] == two["training/step"] == 500
+        for name in (name for name in one if name.startswith("params/")):
+            np.testing.assert_allclose(two[name], one[name], atol=1e-4)
 
 
 @pytest.mark.slow

@@ -39,14 +39,19 @@ def artifacts(build, require):
     return [build(make(), make.__name__, ["cpu:host", f"native:{level}"]) for make in (closure, learner)]
 
 
-@pytest.fixture
-def net(artifacts):
-    return Host(artifacts[0])
+@pytest.fixture(scope="module")
+def opened():
+    return Host
 
 
 @pytest.fixture
-def trainee(artifacts):
-    return Host(artifacts[1])
+def net(artifacts, opened):
+    return opened(artifacts[0])
+
+
+@pytest.fixture
+def trainee(artifacts, opened):
+    return opened(artifacts[1])
 
 
 def assert_close(actual, expected):
@@ -109,8 +114,8 @@ def laid_out(draw, shape):
 
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)
 @given(data=st.data(), rows=st.sampled_from([1, 3, 4, 7, 16, 150]), entry=st.sampled_from(["predict", "jacobian"]))
-def test_any_layout_gives_the_packed_result(artifacts, data, rows, entry):
-    net, (x, _) = Host(artifacts[0]), batch(rows)
+def test_any_layout_gives_the_packed_result(artifacts, opened, data, rows, entry):
+    net, (x, _) = opened(artifacts[0]), batch(rows)
     (expected,) = net.evaluate(entry, x).values()
     (source, _), (result, memory) = data.draw(laid_out(x.shape)), data.draw(laid_out(expected.shape))
     source[...] = x
@@ -122,8 +127,8 @@ def test_any_layout_gives_the_packed_result(artifacts, data, rows, entry):
 
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)
 @given(data=st.data(), rows=st.sampled_from([1, 2, 17, 600]))
-def test_overlapping_arrays_give_the_right_answer_unless_an_output_meets_itself(artifacts, data, rows):
-    net, memory = Host(artifacts[0]), np.sin(np.arange(20000, dtype="float32"))
+def test_overlapping_arrays_give_the_right_answer_unless_an_output_meets_itself(artifacts, opened, data, rows):
+    net, memory = opened(artifacts[0]), np.sin(np.arange(20000, dtype="float32"))
     strides = st.tuples(st.integers(-12, 12), st.sampled_from([1, 1, 2, 3, -1, rows]))
     first, second = data.draw(strides), data.draw(strides)
     places = [
@@ -215,9 +220,9 @@ def test_a_step_that_is_not_finite_is_named_and_undone(trainee):
     assert trainee.read("training/step") == 2
 
 
-def test_shared_handles_see_each_change_and_opened_ones_do_not(trainee):
+def test_shared_handles_see_each_change_and_opened_ones_do_not(trainee, opened):
     x, y = batch(10)
-    sharing, apart = Host(trainee.artifact, trainee), Host(trainee.artifact)
+    sharing, apart = opened(trainee.artifact, trainee), opened(trainee.artifact)
     first = trainee.state
     trainee.step(10, x, y, None)
     trained = trainee.evaluate("predict", x)
@@ -266,7 +271,7 @@ def test_state_by_name(trainee):
 # Checkpoints
 
 
-def test_checkpoints_pass_between_python_and_c(trainee, net, tmp_path):
+def test_checkpoints_pass_between_python_and_c(trainee, net, opened, tmp_path):
     x, y = batch(50)
     python = runtime.load(trainee.artifact)
     python.step(x, y)
@@ -287,7 +292,7 @@ def test_checkpoints_pass_between_python_and_c(trainee, net, tmp_path):
     net.restore_buffer(data, len(data))  # a program that only evaluates takes the weights
     assert_close(net.evaluate("predict", x)["y"], trained_by_jax([(x, y)] * 2)(x))
 
-    resumed = Host(trainee.artifact)
+    resumed = opened(trainee.artifact)
     resumed.restore(tmp_path / "c")
     for host in (trainee, resumed):
         host.step(50, x, y, None)

@@ -33,6 +33,7 @@ __all__ = [
     "memory_limit",
     "order",
     "recover",
+    "used",
 ]
 
 
@@ -78,6 +79,13 @@ def order(name: Literal["forwards", "backwards", "shuffled"]) -> contextlib.Abst
 def devices(count: int) -> contextlib.AbstractContextManager[None]:
     """Show only this many devices: 0, 1 or 2."""
     return _setting("DEVICES", count)
+
+
+def used(maker: Literal["cuda", "hip"]) -> int:
+    """The bytes that are allocated on a driver's first device."""
+    function = activate().stand_in_used
+    function.restype = ctypes.c_size_t
+    return function(maker == "hip")
 
 
 def recover() -> None:

@@ -134,28 +134,47 @@ static int find_axes(axis *axes, const array *kind, const view *host, int width,
 
 typedef enum { FROM_HOST, TO_HOST } direction;
 
-static void copy_strided(const array *kind, const view *host, dtype type, int64_t first, int64_t rows, char *packed,
-                         direction way)
-{
+typedef struct {
+    char *to;
+    const char *from;
+    dtype to_type, from_type;
+    int rank;
     axis axes[MOST_AXES + 1];
-    int rank = find_axes(axes, kind, host, dtype_bytes[type], rows);
-    char *start = (char *)host->data + first * host->strides[0] * (1 + kind->pairs) * dtype_bytes[type];
-    if (way == FROM_HOST) {
-        copy_axes(packed, kind->type, start, type, axes, rank);
-    } else {
-        for (int i = 0; i < rank; i++) axes[i] = (axis){axes[i].count, axes[i].from, axes[i].to};
-        copy_axes(start, type, packed, kind->type, axes, rank);
-    }
+} transfer;
+
+static inline dtype type_of(const array *kind, const view *host)
+{
+    return host->type == DECLARED ? kind->type : (dtype)host->type;
+}
+
+/* What `copy_rows` has to do. */
+static transfer plan_copy(const array *kind, const view *host, int64_t first, int64_t rows, char *packed, direction way)
+{
+    dtype type = type_of(kind, host);
+    int width = dtype_bytes[type];
+    char *start = (char *)host->data + first * width * (host->strides ? host->strides[0] * (1 + kind->pairs) : kind->count);
+    transfer t = {packed, start, kind->type, type, 1, {{rows * kind->count, dtype_bytes[kind->type], width}}};
+    if (host->strides) t.rank = find_axes(t.axes, kind, host, width, rows);
+    if (way == FROM_HOST) return t;
+    t.to = start, t.from = packed, t.to_type = type, t.from_type = kind->type;
+    for (int i = 0; i < t.rank; i++) t.axes[i] = (axis){t.axes[i].count, t.axes[i].from, t.axes[i].to};
+    return t;
+}
+
+static void copy_strided(const array *kind, const view *host, int64_t first, int64_t rows, char *packed, direction way)
+{
+    transfer t = plan_copy(kind, host, first, rows, packed, way);
+    copy_axes(t.to, t.to_type, t.from, t.from_type, t.axes, t.rank);
 }
 
 /* Copy `rows` rows, from row `first` of the caller's array. An array without rows is one row. */
 SPECIALISED void copy_rows(const array *kind, const view *host, int64_t first, int64_t rows, char *packed,
                            direction way)
 {
-    dtype type = host->type == DECLARED ? kind->type : (dtype)host->type;
+    dtype type = type_of(kind, host);
     if (!kind->count) return;
     if (host->strides) {
-        copy_strided(kind, host, type, first, rows, packed, way);
+        copy_strided(kind, host, first, rows, packed, way);
         return;
     }
     int theirs = dtype_bytes[type], ours = dtype_bytes[kind->type];

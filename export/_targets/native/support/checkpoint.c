@@ -29,19 +29,21 @@ static void finish_crc(const crc *sum, char digits[CRC_DIGITS + 1]) { sprintf(di
 
 typedef bool sink(void *destination, const char *data, size_t size);
 
-static bool emit(const store *state, sink *put, void *destination)
+static const char *state_bytes(handle *net, int index) { return readable(net, net->state->current[index], states[index].bytes); }
+
+static bool emit(handle *net, sink *put, void *destination)
 {
     crc sum;
     char digits[CRC_DIGITS + 1];
     start_crc(&sum);
-    for (int i = 0; i < STATES; i++) extend_crc(&sum, state->current[i], states[i].bytes);
+    for (int i = 0; i < STATES; i++) extend_crc(&sum, state_bytes(net, i), states[i].bytes);
     finish_crc(&sum, digits);
 
     const char *header = BLOB + HEADER_OFFSET;
     bool written = put(destination, header, CRC_POSITION) && put(destination, digits, CRC_DIGITS) &&
                    put(destination, header + CRC_POSITION + CRC_DIGITS, HEADER_BYTES - CRC_POSITION - CRC_DIGITS);
     for (int i = 0; written && i < STATES; i++)
-        written = put(destination, state->current[file_order[i]], states[file_order[i]].bytes);
+        written = put(destination, state_bytes(net, file_order[i]), states[file_order[i]].bytes);
     return written;
 }
 
@@ -70,8 +72,9 @@ static int write_to_memory(handle *net, void *buffer, size_t size)
         return fail(net, SHAPE, "A checkpoint needs %zu bytes, but the buffer has %zu.", (size_t)CHECKPOINT_LENGTH,
                     size);
     char *next = buffer;
-    emit(net->state, put_in_memory, &next);
-    return 0;
+    int status = require_host(net, "buffer", buffer);
+    if (!status) emit(net, put_in_memory, &next);
+    return status;
 }
 
 /* Create a hidden file beside `path`, with a name that no other thread, rank or node is using. */
@@ -95,9 +98,9 @@ static int write_to_file(handle *net, const char *path)
     char partial[PATH_MAX];
     int file = create_partial(path, partial), error = file < 0 ? errno : 0;
     if (!error) {
-        if (!emit(net->state, put_in_file, &file) || fsync(file)) error = errno;
+        if (!emit(net, put_in_file, &file) || fsync(file)) error = errno;
         if (close(file) && !error) error = errno;
-        if (!error && has_changed(net)) error = EBUSY; /* which `end` reports */
+        if (!error && (has_changed(net) || queue_status(net))) error = EBUSY; /* which `end` reports */
         if (!error && rename(partial, path)) error = errno;
         if (error) unlink(partial);
     }
@@ -209,7 +212,7 @@ static int adopt(handle *net, const char *source, const contents *found, const c
         net->pending[next++] = narrow ? widen(target, kind, start) : memcpy(target, start, kind->bytes);
     }
     if (next < STATES) return foreign(net, source, "it has no", states[next].name);
-    memcpy(net->state->current, net->pending, sizeof net->pending);
+    commit_from_host(net);
     return 0;
 }
 
@@ -225,13 +228,15 @@ static size_t header_length(const char *start, size_t size)
 static int read_from_memory(handle *net, const char *source, const char *buffer, size_t size)
 {
     if (!buffer && size) return fail(net, ARGUMENT, "A null pointer was given for the checkpoint's buffer.");
+    int status = require_host(net, "buffer", buffer);
+    if (status) return status;
     size_t length = header_length(buffer, size);
     if (!length) return damaged(net, source, "it has no safetensors header");
 
     char *text = calloc(length + 1, 1);
     contents found = {.tensors = malloc(most_tensors(length) * sizeof(tensor))};
     const char *data = buffer + LENGTH_BYTES + length;
-    int status = text && found.tensors ? 0 : fail(net, MEMORY, "%s", describe(MEMORY));
+    status = text && found.tensors ? 0 : fail(net, MEMORY, "%s", describe(MEMORY));
     if (!status && !parse_header(memcpy(text, buffer + LENGTH_BYTES, length), &found))
         status = damaged(net, source, "its header cannot be read");
     if (!status) status = check_integrity(net, source, &found, data, size - LENGTH_BYTES - length);

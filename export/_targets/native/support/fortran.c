@@ -92,3 +92,30 @@ SPECIALISED int run_from_fortran(handle *net, runner *run, const entry *e, const
     }
     return run(net, e, rows, arrays);
 }
+
+/* Whether the host can read an address, for when there is no handle to ask. The system checks what it is to write. */
+static bool host_can_read(const void *address)
+{
+    int ends[2];
+    if (pipe(ends)) return false;
+    bool can = write(ends[1], address, 1) == 1;
+    close(ends[0]), close(ends[1]);
+    return can;
+}
+
+/* After a failure: fills a real array with NaN if it is on the handle's GPU. Returns whether Fortran should instead. */
+static inline bool spoil(const ticket *given, const fortran_array *output, int rank, bool pairs)
+{
+    handle *net = NULL;
+    if (output->type == ABSENT || !output->data) return false;
+    if (begin(given, READS, &net)) return host_can_read(output->data);
+    int owner = on_gpu(net) ? owner_of(&net->queue, output->data) : ON_HOST;
+    if (owner != ON_HOST && owner == net->queue.gpu->index) {
+        transfer t = {(char *)output->data, NULL, output->type, output->type, 1, {{1 + pairs, dtype_bytes[output->type]}}};
+        for (int i = 0; i < rank; i++)
+            t.axes[t.rank++] = (axis){output->shape[i], output->shape[i] > 1 ? output->next[i] - output->data : 0};
+        launch_move(&net->queue, t, UINT64_MAX);
+    }
+    end(given, READS, net, 0);
+    return owner == ON_HOST && host_can_read(output->data);
+}

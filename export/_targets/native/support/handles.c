@@ -1,19 +1,5 @@
 /* Opening and closing handles. All the memory that evaluation and training need is taken here. */
 
-__attribute__((format(printf, 3, 4), cold)) static int fail(handle *net, int status, const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(net->detail, sizeof net->detail, format, arguments);
-    va_end(arguments);
-    return status;
-}
-
-static const char *describe(int status)
-{
-    return status >= 0 && status < (int)(sizeof messages / sizeof *messages) ? messages[status] : "Unknown status.";
-}
-
 static char *align(void *start) { return (char *)start + (-(uintptr_t)start & (ALIGNMENT - 1)); }
 
 /* Pages that are never written cost nothing, so a program that only evaluates reads its weights from the library. */
@@ -29,60 +15,84 @@ static store *new_store(void)
     return state;
 }
 
-/* Where the next change to an array of the state is written. */
-static char *spare(const store *state, int index)
-{
-    char *first = state->banks[0] + states[index].offset;
-    return state->current[index] == first ? state->banks[1] + states[index].offset : first;
-}
-
-/* Whether another handle has begun to change the state since this one's call began to read it. */
-static inline bool has_changed(const handle *net)
-{
-    atomic_thread_fence(memory_order_acquire);
-    return atomic_load_explicit(&net->state->version, memory_order_relaxed) != net->version;
-}
-
 static int release(handle *net)
 {
-    if (!net) return 0;
-    if (net->state && atomic_fetch_sub(&net->state->handles, 1) == 1) free(net->state);
+    float_mode host = enter_kernels();
+    int status = on_gpu(net) ? close_queue(&net->queue) : 0;
+    if (net->state && atomic_fetch_sub(&net->state->handles, 1) == 1) {
+        if (on_gpu(net)) close_gpu(&net->queue);
+        free(net->state->gpu);
+        free(net->state);
+    }
+    leave_kernels(host);
     free(net->memory);
     free(net);
-    return 0;
+    return status;
 }
 
-static int prepare(handle *net, store *shared)
+static int run_checks(handle *net);
+
+static int prepare_cpu(handle *net, bool first)
 {
     workspace *context = &net->context;
+    if (first && !cpu_is_able()) return CPU;
     if (INTERNAL(find_kernels)(context)) return KERNEL;
-    net->state = shared ? shared : new_store();
-    if (!net->state) return MEMORY;
-    atomic_fetch_add(&net->state->handles, 1);
-
     net->memory =
         calloc(1, 3 * (size_t)ALIGNMENT + VALUE_BYTES + PERMANENT_BYTES + context->local_bytes + SCRATCH_BYTES);
     if (!net->memory) return MEMORY;
     net->work = align(net->memory);
     net->values = net->work + ALIGNMENT;
+    context->constants = (char *)BLOB;
     context->permanent = net->values + VALUE_BYTES;
     context->local = context->permanent + PERMANENT_BYTES;
     context->scratch = context->local + context->local_bytes;
-
-    float_mode host = enter_kernels();
-    int failed = INTERNAL(initialize)(context);
-    leave_kernels(host);
-    return failed ? KERNEL : 0;
+    if (INTERNAL(initialize)(context)) return KERNEL;
+    return first && !CHECKED_AT_BUILD ? run_checks(net) : 0;
 }
 
-static int run_checks(handle *net);
-
-static int acquire(handle **result, store *shared)
+/* No build can check a GPU's code, so the first handle on each GPU does. */
+static int check_once(handle *net)
 {
-    if (!shared && !cpu_is_able()) return CPU;
+    static _Atomic uint64_t passed[HIP + 1]; /* a bit for each GPU */
+    const gpu *g = net->queue.gpu;
+    uint64_t bit = g->index < 64 ? (uint64_t)1 << g->index : 0;
+    int status = passed[g->maker] & bit ? 0 : run_checks(net);
+    if (!status) passed[g->maker] |= bit;
+    return status;
+}
+
+static int prepare_gpu(handle *net, bool first)
+{
+    queue *q = net->context.queue = &net->queue;
+    q->gpu = net->state->gpu;
+    enter_gpu(q);
+    open_queue(net);
+    if (first && !q->status) {
+        begin_change(net);
+        for (int i = 0; i < STATES; i++) net->state->current[i] = q->gpu->memory + states[i].offset;
+        commit_from_host(net);
+    }
+    wait_for_device(q);
+    int status = first && !q->status ? check_once(net) : 0;
+    return leave_gpu(q) ? q->status : status;
+}
+
+/* A handle with the `shared` state, on its device; or else with state of its own, on the device that is named. */
+static int acquire(handle **result, store *shared, const char *device)
+{
+    bool cpu = shared ? !shared->gpu : device && !strcmp(device, "cpu");
+    if (!cpu && !shared && !(GPU_TARGETS && device)) return DEVICE;
     handle *net = calloc(1, sizeof *net);
-    int status = net ? prepare(net, shared) : MEMORY;
-    if (!status && !shared && !CHECKED_AT_BUILD) status = run_checks(net);
+    if (!net) return MEMORY;
+    store *state = net->state = shared ? shared : new_store();
+    if (state) atomic_fetch_add(&state->handles, 1);
+
+    float_mode host = enter_kernels();
+    int status = state ? 0 : MEMORY;
+    if (GPU_TARGETS && !status && !cpu && !shared)
+        status = (state->gpu = calloc(1, sizeof(gpu))) ? find_gpu(state->gpu, device) : MEMORY;
+    if (!status) status = GPU_TARGETS && !cpu ? prepare_gpu(net, !shared) : prepare_cpu(net, !shared);
+    leave_kernels(host);
     if (status) release(net);
     else *result = net;
     return status;

@@ -1,4 +1,4 @@
-/* The operations that a translated schedule is written in. */
+/* The operations that a translated schedule is written in, for the CPU. */
 #include <string.h>
 
 static const kernel_environment environment;
@@ -32,30 +32,18 @@ static inline int dispatch(const workspace *context, uint64_t index, uint32_t x,
     return 0;
 }
 
-/* The first copy of an allocation that none of `held` points into. There is one more copy than there are pointers. */
-static inline char *unused_copy(char *copy, size_t size, int count, char *const *held)
-{
-    for (int i = 0; i < count; i++) {
-        if ((uintptr_t)held[i] - (uintptr_t)copy < size) {
-            copy += size;
-            i = -1;
-        }
-    }
-    return copy;
-}
+static inline void copy(workspace *context, char *to, const char *from, size_t bytes) { memmove(to, from, bytes); }
 
-static inline void fill(char *start, size_t length, uint64_t pattern, size_t width)
+static inline void fill(workspace *context, char *start, size_t length, uint64_t pattern, size_t width)
 {
     if (width == 1 || !pattern) memset(start, (int)pattern, length);
     else
         for (size_t i = 0; i < length; i += width) memcpy(start + i, &pattern, width);
 }
 
-static inline uint64_t load(const char *start, size_t width)
+static inline uint64_t load(workspace *context, const char *start, size_t width)
 {
     uint64_t bits = 0;
     memcpy(&bits, start, width);
     return bits;
 }
-
-static inline int64_t with_sign(uint64_t value, int bits) { return (int64_t)(value << (64 - bits)) >> (64 - bits); }

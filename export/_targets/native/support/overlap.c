@@ -13,7 +13,7 @@ typedef struct {
 
 SPECIALISED void find_footprint(footprint *f, const array *kind, const view *host, int64_t rows)
 {
-    int64_t width = dtype_bytes[host->type == DECLARED ? (int)kind->type : host->type];
+    int64_t width = dtype_bytes[type_of(kind, host)];
     int64_t bytes = host->data ? (kind->rows ? rows : 1) * kind->count * width : 0;
     f->rank = host->strides && bytes ? kind->rows + kind->rank - kind->pairs : 0;
     f->width = f->rank ? width << kind->pairs : bytes;

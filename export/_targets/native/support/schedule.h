@@ -55,7 +55,10 @@ typedef const kernel_library *kernel_query(uint32_t version, const kernel_enviro
 typedef struct {
     char *scratch;   /* for one call; results lie here until the next */
     char *permanent; /* filled once, by the initializers */
-    char *local;     /* for one workgroup */
+    char *constants;
+    uint32_t work[2];
+    struct queue *queue; /* if the handle is on a GPU. The next three are for the CPU */
+    char *local;         /* for one workgroup */
     uint32_t local_bytes;
     kernel *kernels[KERNELS + 1];
     union {
@@ -64,9 +67,24 @@ typedef struct {
     } variables[VARIABLES + 1];
 } workspace;
 
-/* A compiled function. Arguments are aligned, and are only read. */
+/* A compiled function. Arguments are aligned, and are only read. It says where it has left each result, unless it is
+   made of pinnion's GPU kernels: those write where `results` point. */
 typedef int compiled(workspace *context, void *const *arguments, void **results);
 
 HIDDEN extern const char BLOB[];
 HIDDEN int INTERNAL(find_kernels)(workspace *context);
 HIDDEN int INTERNAL(initialize)(workspace *context);
+
+/* The first copy of an allocation that none of `held` points into. There is one more copy than there are pointers. */
+static inline char *unused_copy(char *copy, size_t size, int count, char *const *held)
+{
+    for (int i = 0; i < count; i++) {
+        if ((uintptr_t)held[i] - (uintptr_t)copy < size) {
+            copy += size;
+            i = -1;
+        }
+    }
+    return copy;
+}
+
+static inline int64_t with_sign(uint64_t value, int bits) { return (int64_t)(value << (64 - bits)) >> (64 - bits); }

@@ -23,17 +23,31 @@ static int count_numbers(handle *net, const char *name, int64_t *count)
     return 0;
 }
 
+static inline bool is_real(const array *kind) { return kind->type == F32 || kind->type == F64; }
+
+/* Only the host converts other types. */
+static int locate_numbers(handle *net, const array *kind, view *values)
+{
+    return is_real(kind) ? locate(net, kind->name, values, dtype_bytes[values->type])
+                         : require_host(net, kind->name, values->data);
+}
+
 static int read_numbers(handle *net, const char *name, void *values, dtype type, int64_t count)
 {
     int index = find_state(net, name, values, count < 0 ? INT64_MAX : count);
     if (index < 0) return -index;
     const array *kind = &states[index];
+    view given = {values, type};
+    int status = locate_numbers(net, kind, &given);
+    if (status) return status;
+
     float_mode host = enter_kernels();
-    if (kind->type == F32 || kind->type == F64) {
-        copy_rows(kind, &(view){values, type, NULL}, 0, 1, net->state->current[index], TO_HOST);
+    if (is_real(kind)) {
+        move_rows(net, kind, &given, 0, 1, net->state->current[index], TO_HOST);
     } else {
+        const char *stored = readable(net, net->state->current[index], kind->bytes);
         for (int64_t i = 0; i < count; i++) {
-            double number = element(net->state->current[index], kind->type, i);
+            double number = element(stored, kind->type, i);
             copy_line((char *)values + i * dtype_bytes[type], type, (const char *)&number, F64, (axis){1, 0, 0});
         }
     }
@@ -62,16 +76,21 @@ static int write_numbers(handle *net, const char *name, const void *values, dtyp
     if (index < 0) return -index;
     const array *kind = &states[index];
     if (kind->type == F16) return fail(net, ARGUMENT, "'%s' is float16. Set it by restoring a checkpoint.", name);
+    view given = {values, type};
+    int status = locate_numbers(net, kind, &given);
+    if (status) return status;
 
-    char *target = spare(net->state, index);
-    bool fits = true;
     float_mode host = enter_kernels();
-    if (kind->type == F32 || kind->type == F64) copy_rows(kind, &(view){values, type, NULL}, 0, 1, target, FROM_HOST);
-    else fits = to_integers(target, kind, values, type);
+    begin_change(net);
+    if (is_real(kind)) {
+        move_rows(net, kind, &given, 0, 1, net->pending[index] = next_place(net, index), FROM_HOST);
+        commit(net);
+    } else if (to_integers(net->pending[index] = spare(net->state, index), kind, values, type)) {
+        commit_from_host(net);
+    } else {
+        status = fail(net, ARGUMENT, "'%s' holds integers (%s). Give whole numbers that fit.", name,
+                      dtype_names[kind->type]);
+    }
     leave_kernels(host);
-    if (!fits)
-        return fail(net, ARGUMENT, "'%s' holds integers (%s). Give whole numbers that fit.", name,
-                    dtype_names[kind->type]);
-    net->state->current[index] = target;
-    return 0;
+    return status;
 }

@@ -1,6 +1,5 @@
 /* The types of the tables that describe a program, and of a handle. They mirror pinnion.runtime.format.manifest. */
 #include <stdatomic.h>
-#include <stdbool.h>
 
 /* For code that the tables, which are constants, reduce to a few instructions. */
 #define SPECIALISED __attribute__((always_inline)) static inline
@@ -20,7 +19,8 @@ typedef struct {
     bool pairs; /* complex: the last axis has the two parts */
     int64_t count;
     size_t bytes;
-    size_t offset; /* in a handle's values, or in a bank of the state */
+    size_t offset;     /* in a handle's values, or in a bank of the state */
+    size_t gpu_offset; /* in a bank of its values, on a GPU */
     int rank;
     const int64_t *shape;
 } array;
@@ -35,7 +35,9 @@ typedef struct {
 typedef struct {
     compiled *code;
     int64_t rows, tile;
-    bool lenient; /* its inputs need only the alignment of their elements */
+    bool lenient;  /* its rows need only the alignment of their elements */
+    bool in_place; /* it writes its results where it is told, and has `work` from its context */
+    bool any_rows; /* it takes work = (rows, 0), and no padding */
     int input_count, output_count;
     const slot *inputs, *outputs;
 } function;
@@ -61,17 +63,22 @@ typedef struct {
     int parameter_count;
     const parameter *parameters;
     int stage_count;
-    const stage *stages;
+    const stage *stages[1 + GPU_TARGETS]; /* the CPU's, and then each GPU target's */
+    int64_t gpu_rows;                     /* how many rows a GPU's values hold */
     const array *report; /* for a training step: the losses, then the count of good steps */
     const char *const *report_names;
 } entry;
+
+/* An array of a check vector. A GPU's tiles are large, so BLOB has only its first `period` bytes, which repeat. */
+typedef struct {
+    size_t offset, period, bytes;
+} sample;
 
 /* What JAX gave for one result of a compiled function. */
 typedef struct {
     const char *name;
     dtype type;
-    int64_t count;
-    size_t offset; /* in BLOB */
+    sample data;
     double tolerance;
 } answer;
 
@@ -80,7 +87,8 @@ typedef struct {
     compiled *code;
     int workers; /* it is called as each, and the results are added */
     int input_count, storage_count, output_count;
-    const size_t *inputs;  /* offsets in BLOB, for each worker in turn */
+    const sample *inputs;  /* for each worker in turn */
+    const uint32_t *work;  /* a pair for each worker */
     const size_t *storage; /* for a function that is given a buffer for each result: offsets in a handle's values */
     const answer *answers;
 } check;
@@ -90,24 +98,35 @@ typedef struct {
     const void *data;
     int type;
     const int64_t *strides;
+    bool on_gpu;
 } view;
 
 /* The state, which several handles may share. An array starts in BLOB. A change is written to whichever of the two
-   banks does not hold it, and takes effect by moving its pointer, so a failure changes nothing. */
+   banks does not hold it, and takes effect by moving its pointer, so a failure changes nothing. On a GPU, `current` is
+   in its memory and never moves, and these banks only hold what is on its way there. */
 typedef struct {
     atomic_int handles;
     _Atomic uint64_t version; /* odd while a call changes the state */
     char *banks[2];
     char *current[STATES + 1];
+    gpu *gpu;
+    int32_t step; /* a copy of a GPU's step count */
 } store;
 
 typedef struct {
     workspace context;
+    int target; /* 0 for the CPU, and else 1 + its index in `gpu_targets` */
     store *state;
     uint64_t version; /* the state's, when the call in progress began */
     char *values; /* the inputs, outputs and sums of the call in progress */
     char *work;
     char *pending[STATES + 1]; /* the state, with the changes of the call in progress */
     void *memory;
+    queue queue;
+    float_mode host_mode; /* during a call on a GPU */
     char detail[1024];
 } handle;
+
+static inline bool on_gpu(const handle *net) { return GPU_TARGETS && net->context.queue; }
+static inline int target_of(const handle *net) { return GPU_TARGETS ? net->target : 0; }
+static inline size_t aligned(size_t bytes) { return bytes + (-bytes & (ALIGNMENT - 1)); }

@@ -70,13 +70,13 @@ static inline void leave(const ticket *given, uintptr_t state)
     atomic_store_explicit(&seat_of(given)->word, word_for(given, state), memory_order_release);
 }
 
-/* A new handle, with state of its own unless that is `shared`. */
-static int open_handle(ticket **result, store *shared)
+/* A new handle, with state of its own on `device`, unless that is `shared`. */
+static int open_handle(ticket **result, store *shared, const char *device)
 {
     if (!result) return HANDLE_MISSING;
     *result = NULL;
     handle *net;
-    int status = acquire(&net, shared);
+    int status = acquire(&net, shared, device);
     if (status) return status;
     for (seat *s = seats; s < seats + SEATS; s++) {
         uintptr_t last = atomic_load(&s->word);
@@ -97,7 +97,7 @@ static int share_handle(const ticket *given, ticket **other)
     if (!given) return HANDLE_MISSING;
     seat_of(given)->sharers++;
     const handle *net = look_up(given);
-    int status = net ? open_handle(other, net->state) : HANDLE_MISSING;
+    int status = net ? open_handle(other, net->state, NULL) : HANDLE_MISSING;
     seat_of(given)->sharers--;
     return status;
 }
@@ -113,6 +113,32 @@ static int close_handle(ticket *given)
     return release(net);
 }
 
+/* Whether another handle has begun to change the state since this one's call began to read it. */
+static inline bool has_changed(const handle *net)
+{
+    atomic_thread_fence(memory_order_acquire);
+    return atomic_load_explicit(&net->state->version, memory_order_relaxed) != net->version;
+}
+
+/* The driver may do arithmetic of its own, so it too runs with the host's traps held off. */
+static void begin_on_gpu(handle *net)
+{
+    net->host_mode = enter_kernels();
+    enter_gpu(&net->queue);
+}
+
+/* A failure of the queue is the cause of any other. */
+static int end_on_gpu(handle *net, int status)
+{
+    queue *q = &net->queue;
+    if (leave_gpu(q) == CAPTURE) status = fail(net, CAPTURE, "%s", describe(CAPTURE));
+    else if (q->status)
+        status = fail(net, q->status, "On %s:%d, '%s' gave %s (%d). %s", maker_names[q->gpu->maker], q->gpu->index,
+                      q->failed, error_name(q), q->error, describe(q->status));
+    leave_kernels(net->host_mode);
+    return status;
+}
+
 /* What a call does with the state, which other handles may share. */
 typedef enum { READS, CHANGES } use;
 
@@ -124,6 +150,7 @@ SPECIALISED int begin(const ticket *given, use purpose, handle **result)
     uint64_t seen = net->version = atomic_load_explicit(&net->state->version, memory_order_acquire);
     if (seen % 2 == 0 && (purpose == READS || atomic_compare_exchange_strong(&net->state->version, &seen, seen + 1))) {
         if (purpose == CHANGES) atomic_thread_fence(memory_order_release); /* for `has_changed` */
+        if (on_gpu(net)) begin_on_gpu(net);
         return 0;
     }
     leave(given, IDLE);
@@ -132,6 +159,7 @@ SPECIALISED int begin(const ticket *given, use purpose, handle **result)
 
 SPECIALISED int end(const ticket *given, use purpose, handle *net, int status)
 {
+    if (on_gpu(net)) status = end_on_gpu(net, status);
     if (purpose == CHANGES) atomic_store_explicit(&net->state->version, net->version + 2, memory_order_release);
     else if (has_changed(net)) status = BUSY;
     if (status) seat_of(given)->refused = status == BUSY ? BUSY : 0;

@@ -4,6 +4,7 @@
 #include <setjmp.h>
 #include <signal.h>
 #include <sys/mman.h>
+#include <xmmintrin.h>
 
 #include <algorithm>
 #include <cstring>
@@ -72,15 +73,19 @@ void on_signal(int number, siginfo_t *signal, void *) {
     fail(ILLEGAL_ADDRESS, "out of bounds in shared memory");
 }
 
+// The host's traps, rounding and flags are nothing to a GPU.
 struct CatchingFaults {
+    unsigned host_mode = _mm_getcsr();
     CatchingFaults() {
         struct sigaction action = {};
         action.sa_sigaction = on_signal, action.sa_flags = SA_SIGINFO;
         for (int number : {SIGSEGV, SIGBUS}) sigaction(number, &action, &host_actions[number]);
         in_kernel = true;
+        _mm_setcsr(_MM_MASK_MASK);
     }
     ~CatchingFaults() {
         in_kernel = false;
+        _mm_setcsr(host_mode);
         for (int number : {SIGSEGV, SIGBUS}) sigaction(number, &host_actions[number], nullptr);
     }
 };

@@ -3,6 +3,7 @@
 
 #include <cstdio>
 #include <cstring>
+#include <utility>
 
 #include "device.h"
 
@@ -30,7 +31,7 @@ static Device &current() {
 }
 
 static Stream &on(Stream *handle) {
-    Stream &stream = Address(handle) <= 2 ? stream_of(current(), handle) : *handle;
+    Stream &stream = stream_of(Address(handle) <= 2 ? current() : handle->device, handle);
     usable(stream.device);
     return stream;
 }
@@ -78,6 +79,13 @@ static void pointer_attribute(void *out, int which, Address address) {
     }
 }
 
+// Memory that the driver does not know is no error here.
+static void pointer_attributes(unsigned count, const int *which, void **out, Address address) {
+    for (unsigned i = 0; i < count; i++)
+        if (allocation_at(address)) pointer_attribute(out[i], which[i], address);
+        else *(int *)out[i] = which[i] == 9 ? -2 : 0;
+}
+
 static Module *load_ptx(const char *ptx) {
     const char *target = strstr(ptx, ".target sm_");
     if (!target) throw INVALID_IMAGE;
@@ -103,8 +111,8 @@ API(cuDeviceGetAttribute, (int *out, int which, int device), numbered(device); *
 API_V2(cuDeviceTotalMem, (size_t *out, int device), numbered(device); *out = capacity())
 
 // Contexts
-API(cuDevicePrimaryCtxRetain, (Device **out, int device), *out = &numbered(device))
-API_V2(cuDevicePrimaryCtxRelease, (int device), numbered(device))
+API(cuDevicePrimaryCtxRetain, (Device **out, int device), *out = &numbered(device); held++)
+API_V2(cuDevicePrimaryCtxRelease, (int device), numbered(device); held--)
 API(cuCtxGetCurrent, (Device **out), *out = contexts[depth])
 API(cuCtxSetCurrent, (Device *context), depth -= depth > 0; if (context) push(context))
 API_V2(cuCtxPushCurrent, (Device *context), push(context))
@@ -114,16 +122,23 @@ API(cuCtxSynchronize, (), wait(current()))
 
 // Streams and events
 API(cuStreamCreate, (Stream **out, unsigned flags), *out = new_stream(current(), flags))
-API_V2(cuStreamDestroy, (Stream *stream), on(stream))
+API_V2(cuStreamDestroy, (Stream *stream), on(stream).destroyed = true)
 API(cuStreamSynchronize, (Stream *stream), wait(end_of(on(stream))))
 API(cuStreamQuery, (Stream *stream), if (!on(stream).work.empty()) { wait(end_of(on(stream))); throw NOT_READY; })
 API(cuStreamWaitEvent, (Stream *stream, Mark *event, unsigned), queue(on(stream), [mark = *event] { reach(mark); }))
 API(cuLaunchHostFunc, (Stream *stream, void (*call)(void *), void *data), queue(on(stream), [=] { call(data); }))
-API(cuEventCreate, (Mark **out, unsigned), current(); *out = new Mark)
-API_V2(cuEventDestroy, (Mark *event), delete event)
+API(cuEventCreate, (Mark **out, unsigned), current(); *out = new Mark; held++)
+API_V2(cuEventDestroy, (Mark *event), delete event; held--)
 API(cuEventRecord, (Mark *event, Stream *stream), *event = end_of(on(stream)))
 API(cuEventSynchronize, (Mark *event), wait(*event))
 API(cuEventQuery, (Mark *event), poll(*event))
+
+// Graphs
+API(cuStreamIsCapturing, (Stream *stream, int *out), *out = !!on(stream).capture)
+API_V2(cuStreamBeginCapture, (Stream *stream, int), on(stream).capture = new Graph)
+API(cuStreamEndCapture, (Stream *stream, Graph **out), *out = std::exchange(on(stream).capture, nullptr))
+API(cuGraphInstantiateWithFlags, (Graph **out, Graph *graph, uint64_t), *out = graph)
+API(cuGraphLaunch, (Graph *graph, Stream *stream), replay(*graph, on(stream)))
 
 // Memory
 API_V2(cuMemGetInfo, (size_t *free, size_t *all), *all = capacity(); *free = *all - std::min(*all, current().used))
@@ -138,6 +153,8 @@ API(cuMemHostUnregister, (Address start), release_after_wait(start))
 API_V2(cuMemHostGetDevicePointer, (Address *out, Address host, unsigned), *out = host)
 API(cuMemPrefetchAsync, (Address, size_t, int, Stream *stream), on(stream))
 API(cuPointerGetAttribute, (void *out, int which, Address address), pointer_attribute(out, which, address))
+API(cuPointerGetAttributes, (unsigned count, const int *which, void **out, Address address),
+    pointer_attributes(count, which, out, address))
 API(cuMemPoolCreate, (Device **out, void *), *out = &current())
 API(cuMemPoolDestroy, ())
 API(cuMemPoolSetAttribute, ())
@@ -162,7 +179,7 @@ FILL(8) FILL(16) FILL(32)
 // Kernels
 API(cuModuleLoadData, (Module **out, const char *ptx), *out = load_ptx(ptx))
 API(cuModuleLoadDataEx, (Module **out, const char *ptx), *out = load_ptx(ptx))
-API(cuModuleUnload, (Module *module), finish(module->device); std::string().swap(module->image))
+API(cuModuleUnload, (Module *module), unload(*module))
 API(cuModuleGetFunction, (Function **out, Module *module, const char *name), *out = find(*module, name))
 API(cuFuncSetAttribute, (Function *function, int which, unsigned value),
     if (which != 8) return;  // the most dynamic shared memory

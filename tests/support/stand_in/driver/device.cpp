@@ -8,6 +8,7 @@
 Device cuda_devices[] = {{0, 1ull << 56, 32, 227 << 10}, {1, 1ull << 57, 32, 227 << 10}};
 Device hip_devices[] = {{0, 1ull << 58, 64, 64 << 10}, {1, 1ull << 59, 64, 64 << 10}};
 std::recursive_mutex turn;
+long held;
 
 const char *setting(const char *name, const char *otherwise) { return getenv(name) ?: otherwise; }
 
@@ -47,6 +48,9 @@ extern "C" void stand_in_finish() {
         for (int i = 0; i < DEVICES; i++) finish(cuda_devices[i]), finish(hip_devices[i]);
     });
 }
+
+extern "C" long stand_in_held() { return held; }
+extern "C" size_t stand_in_used(int hip) { return (hip ? hip_devices : cuda_devices)->used; }
 
 // Clears every fault, which on a GPU takes a new process.
 extern "C" void stand_in_recover() {

@@ -28,7 +28,8 @@
     X(712, HOST_MEMORY_ALREADY_REGISTERED, HostMemoryAlreadyRegistered) \
     X(716, MISALIGNED_ADDRESS, MisalignedAddress)            \
     X(719, LAUNCH_FAILED, LaunchFailure)                     \
-    X(801, NOT_SUPPORTED, NotSupported)
+    X(801, NOT_SUPPORTED, NotSupported)                      \
+    X(900, STREAM_CAPTURE_UNSUPPORTED, StreamCaptureUnsupported)
 #define X(number, name, hip) name = number,
 enum Error { ERRORS(X) };
 #undef X
@@ -36,11 +37,15 @@ enum Error { ERRORS(X) };
 using Address = uint64_t;
 struct Device;
 
+using Graph = std::vector<std::function<void()>>;
+
 struct Stream {
     Device &device;
     bool blocking;  // whether it and the device's null stream wait for each other
     std::deque<std::function<void()>> work = {};
     uint64_t done = 0;
+    Graph *capture = nullptr;  // which gets new work in its place
+    bool destroyed = false;
 };
 
 // A place in a stream: the state of an event.
@@ -92,6 +97,7 @@ constexpr int DEVICES = 2;
 constexpr Address TAGS = 0xfull << 56;
 extern Device cuda_devices[DEVICES], hip_devices[DEVICES];
 extern std::recursive_mutex turn;
+extern long held;  // allocations, modules, events and primary contexts that have not been given back
 
 // device.cpp
 int visible_devices();
@@ -133,9 +139,12 @@ void finish(Device &device);
 void wait(Mark mark);
 void wait(Device &device);
 void poll(Mark &mark);
+void require_no_capture(Device &device);
+void replay(const Graph &graph, Stream &stream);
 
 // modules.cpp
 Module *load(Device &device, std::string image, const char *suffix);
+void unload(Module &module);
 void translate(Function &function);
 void launch(Stream &stream, Launch launch, void **parameters);
 

@@ -57,6 +57,20 @@ static void properties(char *out, int device) {
     strcpy(out + 396, "gfx90a:sramecc+:xnack-");
 }
 
+struct PointerAttributes {
+    int type, device;
+    Address on_device, on_host;
+    int managed;
+    unsigned flags;
+};
+
+static PointerAttributes describe(Address address) {
+    const Allocation *found = allocation_at(address);
+    if (!found) return {0, -2};
+    int type = found->kind == Memory::device ? 2 : found->kind == Memory::managed ? 3 : 1;
+    return {type, found->device->ordinal, address, type == 2 ? 0 : address, type == 3};
+}
+
 static Module *load_code_object(const Elf64_Ehdr *elf) {
     if (memcmp(elf, ELFMAG, SELFMAG) || elf->e_machine != EM_AMDGPU) throw INVALID_IMAGE;
     if ((elf->e_flags & 0xff) != GFX90A) throw NO_BINARY_FOR_GPU;
@@ -104,18 +118,26 @@ HIP(hipCtxPopCurrent, (Device **out),
 // Streams and events
 HIP(hipStreamCreate, (Stream **out), *out = new_stream(current(), 0))
 HIP(hipStreamCreateWithFlags, (Stream **out, unsigned flags), *out = new_stream(current(), flags))
-HIP(hipStreamDestroy, (Stream *stream), on(stream))
+HIP(hipStreamDestroy, (Stream *stream), on(stream).destroyed = true)
 HIP(hipStreamSynchronize, (Stream *stream), wait(end_of(on(stream))))
 HIP(hipStreamWaitEvent, (Stream *stream, Mark *event, unsigned), queue(on(stream), [mark = *event] { reach(mark); }))
 HIP(hipLaunchHostFunc, (Stream *stream, void (*call)(void *), void *data), queue(on(stream), [=] { call(data); }))
-HIP(hipEventCreate, (Mark **out), *out = new Mark)
-HIP(hipEventCreateWithFlags, (Mark **out, unsigned), *out = new Mark)
-HIP(hipEventDestroy, (Mark *event), delete event)
+HIP(hipEventCreate, (Mark **out), *out = new Mark; held++)
+HIP(hipEventCreateWithFlags, (Mark **out, unsigned), *out = new Mark; held++)
+HIP(hipEventDestroy, (Mark *event), delete event; held--)
 HIP(hipEventRecord, (Mark *event, Stream *stream), *event = end_of(on(stream)))
 HIP(hipEventSynchronize, (Mark *event), wait(*event))
 HIP(hipEventQuery, (Mark *event), poll(*event))
 
+// Graphs
+HIP(hipStreamIsCapturing, (Stream *stream, int *out), *out = !!on(stream).capture)
+HIP(hipStreamBeginCapture, (Stream *stream, int), on(stream).capture = new Graph)
+HIP(hipStreamEndCapture, (Stream *stream, Graph **out), *out = std::exchange(on(stream).capture, nullptr))
+HIP(hipGraphInstantiateWithFlags, (Graph **out, Graph *graph, uint64_t), *out = graph)
+HIP(hipGraphLaunch, (Graph *graph, Stream *stream), replay(*graph, on(stream)))
+
 // Memory
+HIP(hipPointerGetAttributes, (PointerAttributes *out, Address address), *out = describe(address))
 HIP(hipMemGetInfo, (size_t *free, size_t *all), *all = capacity(); *free = *all - std::min(*all, current().used))
 HIP(hipMalloc, (Address *out, size_t size), *out = size ? allocate(current(), size, Memory::device) : 0)
 HIP(hipMallocManaged, (Address *out, size_t size, unsigned), *out = allocate(current(), size, Memory::managed))
@@ -151,7 +173,7 @@ HIP_FILL(hipMemsetAsync, 1) HIP_FILL(hipMemsetD8Async, 1) HIP_FILL(hipMemsetD16A
 // Kernels
 HIP(hipModuleLoadData, (Module **out, const Elf64_Ehdr *image), *out = load_code_object(image))
 HIP(hipModuleLoadDataEx, (Module **out, const Elf64_Ehdr *image), *out = load_code_object(image))
-HIP(hipModuleUnload, (Module *module), finish(module->device); std::string().swap(module->image))
+HIP(hipModuleUnload, (Module *module), unload(*module))
 HIP(hipModuleGetFunction, (Function **out, Module *module, const char *name), *out = find(*module, name))
 HIP(hipFuncGetAttribute, (int *out), *out = 0)
 HIP(hipFuncSetAttribute, ())
@@ -165,6 +187,6 @@ HIP(hipModuleLaunchKernel,
 ABSENT(hipDeviceEnablePeerAccess) ABSENT(hipEventElapsedTime) ABSENT(hipLaunchKernel) ABSENT(hipModuleGetGlobal)
 ABSENT(hipGraphAddEmptyNode) ABSENT(hipGraphAddEventRecordNode) ABSENT(hipGraphAddKernelNode)
 ABSENT(hipGraphAddMemsetNode) ABSENT(hipGraphCreate) ABSENT(hipGraphDestroy) ABSENT(hipGraphExecDestroy)
-ABSENT(hipGraphInstantiate) ABSENT(hipGraphLaunch)
+ABSENT(hipGraphInstantiate)
 
 }  // namespace hip

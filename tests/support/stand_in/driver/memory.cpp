@@ -21,6 +21,7 @@ size_t capacity() { return strtoull(setting("STAND_IN_MEMORY", "17179869184"), n
 
 Address allocate(Device &device, size_t size, Memory kind) {
     if (!size) throw INVALID_VALUE;
+    require_no_capture(device);
     if (on_device(kind) && (size > capacity() || device.used > capacity() - size)) throw OUT_OF_MEMORY;
     size_t pages = round_up(size, PAGE);
     char *mapping = (char *)mmap(nullptr, pages + 2 * GUARD, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -30,6 +31,7 @@ Address allocate(Device &device, size_t size, Memory kind) {
     allocations[start] = {start, size, kind, &device};
     if (on_device(kind)) device.used += size;
     record("allocation %zu", size);
+    held++;
     return start;
 }
 
@@ -53,6 +55,7 @@ static Allocation starting_at(Address start) {
 void release(Address start) {
     Allocation gone = starting_at(start);
     allocations.erase(start);
+    held -= gone.kind != Memory::registered;
     if (on_device(gone.kind)) gone.device->used -= gone.size;
     if (gone.kind != Memory::registered)
         munmap(host(start / PAGE * PAGE) - GUARD, round_up(gone.size, PAGE) + 2 * GUARD);

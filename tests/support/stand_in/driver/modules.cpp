@@ -18,7 +18,14 @@ Module *load(Device &device, std::string image, const char *suffix) {
         if (!out || !fwrite(image.data(), image.size(), 1, out) || fclose(out) || rename(draft.c_str(), file.c_str()))
             refuse(INVALID_IMAGE, "cannot write %s", file.c_str());
     }
+    held++;
     return new Module{device, file, std::move(image)};
+}
+
+void unload(Module &module) {
+    finish(module.device);
+    std::string().swap(module.image);
+    held--;
 }
 
 void translate(Function &function) {

@@ -7,7 +7,20 @@ Stream *new_stream(Device &device, unsigned flags) {
 }
 
 // The handles 0, 1 and 2 are the default streams.
-Stream &stream_of(Device &device, Stream *handle) { return Address(handle) <= 2 ? device.streams[0] : *handle; }
+Stream &stream_of(Device &device, Stream *handle) {
+    if (Address(handle) <= 2) return device.streams[0];
+    if (handle->destroyed) refuse(INVALID_HANDLE, "a stream is used after it was destroyed");
+    return *handle;
+}
+
+void require_no_capture(Device &device) {
+    for (Stream &stream : device.streams)
+        if (stream.capture) refuse(STREAM_CAPTURE_UNSUPPORTED, "a wait or an allocation while a graph is captured");
+}
+
+void replay(const Graph &graph, Stream &stream) {
+    for (const auto &work : graph) queue(stream, work);
+}
 
 static Mark last(Stream &stream) { return {&stream, stream.done + stream.work.size()}; }
 
@@ -25,6 +38,7 @@ Mark end_of(Stream &stream) {
 }
 
 void queue(Stream &stream, std::function<void()> work) {
+    if (stream.capture) return stream.capture->push_back(std::move(work));
     end_of(stream);
     stream.work.push_back(std::move(work));
 }
@@ -44,12 +58,14 @@ void finish(Device &device) {
 }
 
 void wait(Mark mark) {
+    if (mark.stream) require_no_capture(mark.stream->device);
     record("wait");
     reach(mark);
     if (mark.stream) usable(mark.stream->device);
 }
 
 void wait(Device &device) {
+    require_no_capture(device);
     record("wait");
     finish(device);
     usable(device);
