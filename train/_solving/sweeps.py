@@ -21,8 +21,8 @@ from .budget import Reason
 from .marching import SINES, March, Piece, Slab
 from .setting import Setting
 
-# For the slabs of a PDE. Each sharp feature that two layers fit leaves another between the points, and later slabs
-# inherit those.
+# For periodic slabs. A unit of the first layer that is sharp at one place on the circle is sharp at another too. Two
+# layers cancel that only at their points, and later slabs inherit what lies between.
 _DEEP = MLP(14, 4)
 # Of initial conditions in a slab, since all that follows inherits their error. With more, a PDE's slab fits a kink in
 # them at the expense of its equation.
@@ -86,7 +86,8 @@ class Sweeps:
         """Periodic conditions are met by the network itself, if that is ours to choose."""
         setting, system = self._setting, self._timed.system
         periodic = {} if "network" in setting.options else periodic_conditions(system)
-        default = dataclasses.replace(_DEEP if setting.is_gauss_newton else MLP(), periodic=list(periodic))
+        is_deep = bool(periodic) and setting.is_gauss_newton
+        default = dataclasses.replace(_DEEP if is_deep else MLP(), periodic=list(periodic))
         default = SINES if self._is_ode and setting.is_gauss_newton else default
         network = setting.options.get("network", network or default)
         if periodic and list(getattr(network, "periodic", ())) == list(periodic):
@@ -98,7 +99,7 @@ class Sweeps:
             points = Sobol(3 * SINES.width)
         elif setting.is_gauss_newton:
             points = setting.points(network)
-            points = dataclasses.replace(points, boundary=points.n // 4)
+            points = dataclasses.replace(points, boundary=points.n // 4) if is_deep else points
         formulation = setting.formulation(system, network=network, weights=weights, points=points)
         return March(Trainer(formulation, setting.builder, self._timed), self._budget)
 
