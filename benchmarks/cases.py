@@ -85,6 +85,8 @@ def timing_estimates():
 def run_case(name, arguments):
     case, seconds = importlib.import_module(name), CASES[name]
     problem, options = case.problem, getattr(case, "options", {}) | {"seconds": arguments.seconds or seconds}
+    if arguments.steps and hasattr(case, "options"):
+        options["steps"] = arguments.steps
     if arguments.reported:
         problem, options = getattr(case, "with_data", problem), case.reported | {"callback": None}
     with timing_estimates() as estimating:
@@ -129,6 +131,7 @@ def main():
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join([*CASES, *RACES]))
     parser.add_argument("--reported", action="store_true", help="run the reported set-ups")
     parser.add_argument("--seconds", type=float, help="the training time, in place of each case's own")
+    parser.add_argument("--steps", type=int, help="the steps for Burgers and Schrödinger, which are the long cases")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plots", type=Path, metavar="FOLDER", help="draw each solution there")
