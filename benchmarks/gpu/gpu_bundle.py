@@ -140,7 +140,9 @@ def download_wheels(folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PROGRAMS)}, library, wheels or source (default: all)")
+    parser.add_argument(
+        "parts", nargs="*", help=f"any of {', '.join(PROGRAMS)}, library, wheels or source (default: all)"
+    )
     parser.add_argument("-o", "--output", type=Path, default=ROOT / "build" / "gpu-bundle")
     parser.add_argument("--target", default="cuda", help="targets, with commas between them (default: cuda)")
     parser.add_argument("--no-iree", action="store_true", help="leave out the builds with IREE's kernels")

@@ -51,7 +51,11 @@ def contracts(folder, maker, options):
 
 def convection(folder, maker, options):
     shell("cc -shared -fPIC device.c -ldl -o device.so", folder)
-    gpu, rows, expected = ctypes.CDLL(str(folder / "device.so")), 13 if options.small else 1372, np.load(folder / "y.npy")
+    gpu, rows, expected = (
+        ctypes.CDLL(str(folder / "device.so")),
+        13 if options.small else 1372,
+        np.load(folder / "y.npy"),
+    )
     gpu.device_new.restype = ctypes.c_void_p
     gpu.device_start(maker.encode())
     net, x, y = opened(folder / "convection", maker), np.ones((rows, 61), "f"), np.zeros((rows, 148), "f")
@@ -97,6 +101,8 @@ def run(part, options):
         folder = shutil.copytree(options.folder / "library", Path(scratch, "library"))
         for check in (contracts, convection, pinn, ensembles):
             try:
-                yield from ({"note": f"library: {note}"} for note in check(folder, options.device.partition(":")[0], options))
+                yield from (
+                    {"note": f"library: {note}"} for note in check(folder, options.device.partition(":")[0], options)
+                )
             except AssertionError as error:
                 yield {"failure": f"library, {check.__name__}: {error}"[:800]}

@@ -21,7 +21,7 @@ class Request(NamedTuple):
     folder: Path
     manifest: Manifest
     why_iree: str = ""  # if there is a reason, the kernels are IREE's and not pinnion's
-    earlier: tuple[Compiled, ...] = ()  # for `write`: the targets that are finished. Those that the runtime loads all are
+    earlier: tuple[Compiled, ...] = ()  # for `write`: finished targets, among them all that the runtime loads
 
 
 class Compiled(NamedTuple):

@@ -12,7 +12,7 @@ _STEPS, _MOST_VARIABLES = 64, 32
 
 
 def magnifies(equations: ErrorEquations, state: State, factor: float) -> bool:
-    """By more than `factor`, between any two times. False for a system that is too large, or has algebraic equations."""
+    """By more than `factor`, between any two times. False for a large system, or one with algebraic equations."""
     ((low, high),) = equations.box(state)
     step, outputs = (high - low) / _STEPS, equations.system.outputs
     *lower, highest = equations.slopes_by_order(state, low + step * (np.arange(_STEPS)[:, None] + 0.5), 0)

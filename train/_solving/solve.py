@@ -45,7 +45,8 @@ def solve(
     Where one network falls short, it marches in time or tries other remedies. It warns of an answer that may be wrong.
 
     Args:
-        steps: take so many, or at most so many if it marches. Without it, train until the error is small, nothing helps or `seconds` have passed.
+        steps: take so many, or at most so many if it marches. Without it, train until the error is small, nothing helps
+            or `seconds` have passed.
         tolerance: the relative L2 error to aim for. By default it aims for 1e-6, and warns above 1e-3.
         march: a coordinate along which to solve in slabs. None chooses, and False forbids.
         start: the solution of a similar problem, to set out from.

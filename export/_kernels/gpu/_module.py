@@ -95,7 +95,9 @@ def executable(kernels: Mapping[str, KernelText]) -> str:
     """The kernels have parameters of their own, and no bindings: the host launches them, and IREE does not."""
     lines = ["module @pinnion { hal.executable.source public @kernels {"]
     for number, name in enumerate(kernels):
-        lines.append(f"hal.executable.export public @{name} ordinal({number}) layout(#hal.pipeline.layout<bindings = []>)")
+        lines.append(
+            f"hal.executable.export public @{name} ordinal({number}) layout(#hal.pipeline.layout<bindings = []>)"
+        )
     lines.append("builtin.module {")
     lines.append("llvm.mlir.global @shared() {addr_space = 3 : i32, alignment = 16 : i64} : !llvm.array<0 x i8>")
     for name, (parameters, body, threads) in kernels.items():

@@ -84,7 +84,9 @@ class Schedule:
     permanent: int = 0  # bytes that the initializers fill
 
 
-def translate(module: Module, signatures: Mapping[str, Signature], blob: Blob, into: Schedule | None = None) -> Schedule:
+def translate(
+    module: Module, signatures: Mapping[str, Signature], blob: Blob, into: Schedule | None = None
+) -> Schedule:
     """Translate the functions named in `signatures`. Their constants are added to `blob`."""
     schedule = into or Schedule()
     schedule.variables = [value % 2**64 for value in module.variables.values()]

@@ -155,7 +155,9 @@ def lay_out(
 def checks(code: Code, target: int, tables: Tables, blob: Blob) -> list[Check]:
     """The self-test of the CPU, which is `target` 0, or of a GPU. Its arrays are added to `blob`."""
     storage = {
-        callee.function.name: [entry.values[index].offset for _, index, _ in callee.inputs[len(callee.function.inputs) :]]
+        callee.function.name: [
+            entry.values[index].offset for _, index, _ in callee.inputs[len(callee.function.inputs) :]
+        ]
         for entry in tables.entries
         for _, callees in entry.stages[target]
         for callee in callees
@@ -174,7 +176,9 @@ def checks(code: Code, target: int, tables: Tables, blob: Blob) -> list[Check]:
         ]
         given = dict(zip(function.inputs, case.inputs, strict=True))
         alone = [len(case.answers[0]), 0] if name in code.any_rows else given.get(WORK, (0, 1))
-        works = np.array([[worker, case.workers] for worker in range(case.workers)] if case.workers > 1 else [alone], "i4")
+        works = np.array(
+            [[worker, case.workers] for worker in range(case.workers)] if case.workers > 1 else [alone], "i4"
+        )
         inputs = [sample(work if slot == WORK else array) for work in works for slot, array in given.items()]
         found.append(Check(name, case.workers, inputs, works.ravel().tolist(), storage[name], answers))
     return found
@@ -238,7 +242,9 @@ def _entry(entry: Entry, call: Procedure, states: list[str], codes: Sequence[Cod
     row_bytes = max(1, sum(array.nbytes for array in arrays.values() if array.rows))
     gpu_rows = max(
         (
-            max(c.function.rows, min(_STAGED_BYTES // row_bytes, _MOST_STAGED_ROWS) * (c.function.name in code.any_rows))
+            max(
+                c.function.rows, min(_STAGED_BYTES // row_bytes, _MOST_STAGED_ROWS) * (c.function.name in code.any_rows)
+            )
             for code, own in zip(codes[1:], on_gpus, strict=True)
             for c in own
         ),

@@ -44,7 +44,9 @@ def make(tmp_path, require):
             require(tool)
         shutil.copytree(ROOT / "examples" / name, tmp_path, ignore=shutil.ignore_patterns("build"), dirs_exist_ok=True)
         flags = "FFLAGS=-O2 -fcheck=bounds -ffpe-trap=invalid,zero,overflow"
-        return run("make", "-s", f"PYTHON={sys.executable}", flags, *goals, folder=tmp_path, env=os.environ | environment)
+        return run(
+            "make", "-s", f"PYTHON={sys.executable}", flags, *goals, folder=tmp_path, env=os.environ | environment
+        )
 
     return in_a_copy
 

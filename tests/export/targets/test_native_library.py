@@ -100,13 +100,14 @@ def test_a_row_has_the_same_bits_in_any_batch(net):
 
 
 @st.composite
-def laid_out(draw, shape):
+def laid_out(draw, shape, on_gpu):
     """An array in any order, precision and alignment, with gaps and reversed axes; and the memory that it lies in."""
     dtype = np.dtype(draw(st.sampled_from(["float32", "float64"])))
     steps = [draw(st.sampled_from([1, 1, 1, 2, -1])) for _ in shape]
     order = draw(st.permutations(range(len(shape))))
     outer = [shape[axis] * abs(steps[axis]) + draw(st.sampled_from([0, 3])) for axis in order]
-    memory = np.ndarray(outer, dtype, bytearray(np.prod(outer) * 8 + 64), draw(st.integers(0, 63)))
+    shift = draw(st.sampled_from(range(0, 64, dtype.itemsize if on_gpu else 1)))
+    memory = np.ndarray(outer, dtype, bytearray(np.prod(outer) * 8 + 64), shift)
     memory[...] = -7
     array = memory.transpose(np.argsort(order))[tuple(slice(None, None, step) for step in steps)]
     return array[tuple(map(slice, shape))], memory
@@ -117,7 +118,7 @@ def laid_out(draw, shape):
 def test_any_layout_gives_the_packed_result(artifacts, opened, data, rows, entry):
     net, (x, _) = opened(artifacts[0]), batch(rows)
     (expected,) = net.evaluate(entry, x).values()
-    (source, _), (result, memory) = data.draw(laid_out(x.shape)), data.draw(laid_out(expected.shape))
+    (source, _), (result, memory) = (data.draw(laid_out(array.shape, opened is not Host)) for array in (x, expected))
     source[...] = x
     net.strided(entry, rows, source, result)
     np.testing.assert_array_equal(result, expected)

@@ -111,6 +111,8 @@ program gpu_host
   call twin%get_state("params/layers/0/bias", bias)
   call fetch()
   call expect(all(abs(reshape(found(:, :2), [8]) - bias) < 1e-4), "state on the device")
+  call net%set_state("params/layers/0/bias", y_there(:2, :4), stat=status, errmsg=message)
+  call expect(status == closure_error_argument .and. index(message, "contiguous") > 0, "state with gaps on the device")
   call net%get_state("no such name", y_there, stat=status)
   call fetch()
   call expect(status == closure_error_name .and. all(ieee_is_nan(found)), "a name that is not there")

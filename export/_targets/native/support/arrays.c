@@ -152,7 +152,8 @@ static transfer plan_copy(const array *kind, const view *host, int64_t first, in
 {
     dtype type = type_of(kind, host);
     int width = dtype_bytes[type];
-    char *start = (char *)host->data + first * width * (host->strides ? host->strides[0] * (1 + kind->pairs) : kind->count);
+    int64_t row = host->strides ? host->strides[0] * (1 + kind->pairs) : kind->count;
+    char *start = (char *)host->data + first * width * row;
     transfer t = {packed, start, kind->type, type, 1, {{rows * kind->count, dtype_bytes[kind->type], width}}};
     if (host->strides) t.rank = find_axes(t.axes, kind, host, width, rows);
     if (way == FROM_HOST) return t;

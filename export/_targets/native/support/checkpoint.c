@@ -29,7 +29,10 @@ static void finish_crc(const crc *sum, char digits[CRC_DIGITS + 1]) { sprintf(di
 
 typedef bool sink(void *destination, const char *data, size_t size);
 
-static const char *state_bytes(handle *net, int index) { return readable(net, net->state->current[index], states[index].bytes); }
+static const char *state_bytes(handle *net, int index)
+{
+    return readable(net, net->state->current[index], states[index].bytes);
+}
 
 static bool emit(handle *net, sink *put, void *destination)
 {

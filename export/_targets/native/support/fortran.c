@@ -103,6 +103,17 @@ static bool host_can_read(const void *address)
     return can;
 }
 
+/* Fortran closes the gaps in a section of the state's values by reading it, which it cannot do on a GPU. */
+static inline int may_pack(const ticket *given, const void *first)
+{
+    handle *net = NULL;
+    int status = begin(given, READS, &net);
+    if (status) return host_can_read(first) ? 0 : status;
+    if (on_gpu(net) && owner_of(&net->queue, first) != ON_HOST)
+        status = fail(net, ARGUMENT, "A state's values on the GPU must be contiguous. Pass a whole array.");
+    return end(given, READS, net, status);
+}
+
 /* After a failure: fills a real array with NaN if it is on the handle's GPU. Returns whether Fortran should instead. */
 static inline bool spoil(const ticket *given, const fortran_array *output, int rank, bool pairs)
 {
@@ -111,7 +122,8 @@ static inline bool spoil(const ticket *given, const fortran_array *output, int r
     if (begin(given, READS, &net)) return host_can_read(output->data);
     int owner = on_gpu(net) ? owner_of(&net->queue, output->data) : ON_HOST;
     if (owner != ON_HOST && owner == net->queue.gpu->index) {
-        transfer t = {(char *)output->data, NULL, output->type, output->type, 1, {{1 + pairs, dtype_bytes[output->type]}}};
+        dtype type = output->type;
+        transfer t = {(char *)output->data, NULL, type, type, 1, {{1 + pairs, dtype_bytes[type]}}};
         for (int i = 0; i < rank; i++)
             t.axes[t.rank++] = (axis){output->shape[i], output->shape[i] > 1 ? output->next[i] - output->data : 0};
         launch_move(&net->queue, t, UINT64_MAX);

@@ -75,7 +75,8 @@ static void load_target(queue *q)
     for (int i = 0; i < g->target->kernel_count; i++) {
         const gpu_kernel *k = &g->target->kernels[i];
         DRIVE(q, kernel, &g->kernels[i], g->images[k->image], k->name);
-        if (g->maker == CUDA && k->shared) DRIVE(q, set_kernel_attribute, g->kernels[i], MOST_DYNAMIC_SHARED, k->shared);
+        if (g->maker == CUDA && k->shared)
+            DRIVE(q, set_kernel_attribute, g->kernels[i], MOST_DYNAMIC_SHARED, k->shared);
     }
     DRIVE(q, allocate, &g->memory, GPU_BANKS * (size_t)STATE_BYTES + g->target->constant_bytes + ALIGNMENT);
 }

@@ -95,5 +95,6 @@ static int owner_of(queue *q, const void *address)
     } else if (q->gpu->driver.hip_pointer(&found, address)) {
         return ON_HOST; /* as some versions answer for memory that they do not know */
     }
-    return found.managed || found.type == HIP_MANAGED ? q->gpu->index : found.type == DEVICE_MEMORY ? found.device : ON_HOST;
+    if (found.managed || found.type == HIP_MANAGED) return q->gpu->index;
+    return found.type == DEVICE_MEMORY ? found.device : ON_HOST;
 }

@@ -35,8 +35,8 @@ static void launch(queue *q, int index, uint32_t x, uint32_t y, uint32_t z, void
     const gpu_kernel *k = &q->gpu->target->kernels[index];
     void *stream = stream_of(q);
     if (x && y && z)
-        DRIVE(q, launch, q->gpu->kernels[index], x, y, z, k->threads[0], k->threads[1], k->threads[2], k->shared, stream,
-              parameters, NULL);
+        DRIVE(q, launch, q->gpu->kernels[index], x, y, z, k->threads[0], k->threads[1], k->threads[2], k->shared,
+              stream, parameters, NULL);
 }
 
 /* The kernel of `_mover.py`. With no source, each element gets `bits`. */

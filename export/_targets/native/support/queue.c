@@ -57,7 +57,8 @@ static void add(handle *net, const array *kind, void *restrict total, void *rest
         int index = kind->type == F32 ? ADD_F32 : kind->type == F64 ? ADD_F64 : ADD_I32;
         int64_t threads = net->context.queue->gpu->target->kernels[index].threads[0];
         const uint32_t work[] = {kind->count, 0};
-        dispatch(&net->context, index, (kind->count + threads - 1) / threads, 1, 1, 2, work, 2, (void *[]){total, part});
+        uint32_t blocks = (kind->count + threads - 1) / threads;
+        dispatch(&net->context, index, blocks, 1, 1, 2, work, 2, (void *[]){total, part});
     } else if (kind->type == F32) ADD(float);
     else if (kind->type == F64) ADD(double);
     else if (dtype_bytes[kind->type] == 4) ADD(uint32_t);
@@ -84,11 +85,14 @@ static inline int locate(handle *net, const char *name, view *given, int width)
     int owner = owner_of(net->context.queue, given->data);
     given->on_gpu = owner != ON_HOST;
     if (given->on_gpu && owner != g->index)
-        return fail(net, POINTER, "'%.200s' is in the memory of %s:%d, but the handle is on %s:%d. Open a handle on each "
-                    "GPU, or copy the array.", name, maker_names[g->maker], owner, maker_names[g->maker], g->index);
+        return fail(net, POINTER,
+                    "'%.200s' is in the memory of %s:%d, but the handle is on %s:%d. Open a handle on each GPU, or "
+                    "copy the array.",
+                    name, maker_names[g->maker], owner, maker_names[g->maker], g->index);
     if (given->on_gpu && (uintptr_t)given->data % width)
-        return fail(net, ARGUMENT, "'%.200s' is on the GPU, where its address must be a multiple of %d, the size of its "
-                    "numbers.", name, width);
+        return fail(net, ARGUMENT,
+                    "'%.200s' is on the GPU, where its address must be a multiple of %d, the size of its numbers.",
+                    name, width);
     return queue_status(net);
 }
 
@@ -153,5 +157,6 @@ static void commit_from_host(handle *net)
 static inline int64_t steps_taken(const handle *net)
 {
     if (STEP_INDEX < 0) return 0;
-    return on_gpu(net) ? net->state->step : (int64_t)element(net->state->current[STEP_INDEX < 0 ? 0 : STEP_INDEX], I32, 0);
+    if (on_gpu(net)) return net->state->step;
+    return (int64_t)element(net->state->current[STEP_INDEX < 0 ? 0 : STEP_INDEX], I32, 0);
 }

@@ -165,8 +165,10 @@ static int run_sum(call *c, const stage *s)
     int64_t all = largest->rows ? c->rows : 1, chunk = largest->rows ? largest->rows : 1;
     int64_t last = ((all + chunk - 1) / chunk - 1) * chunk;
     if (last > 0 && kind_of(c, largest->outputs)->type == F16)
-        return fail(c->net, SHAPE, "%s sums in float16, so it takes %" PRId64 " rows at most. Give fewer, or export the "
-                    "weights as float32.", c->entry->name, chunk);
+        return fail(c->net, SHAPE,
+                    "%s sums in float16, so it takes %" PRId64 " rows at most. Give fewer, or export the weights as "
+                    "float32.",
+                    c->entry->name, chunk);
     for (int64_t first = last; first >= 0; first -= chunk) {
         int64_t rows = least(chunk, all - first);
         const function *f = s->functions;

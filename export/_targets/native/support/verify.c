@@ -37,7 +37,8 @@ static int run_check(handle *net, const check *test, double *sums, char *room)
         for (int i = 0; i < test->input_count; i++)
             arguments[i] = place_sample(net, &test->inputs[worker * test->input_count + i], &rest);
         set_work(net, test->work[2 * worker], test->work[2 * worker + 1]);
-        if (test->code(&net->context, arguments, results)) return fail(net, KERNEL, "%s: %s", test->name, describe(KERNEL));
+        if (test->code(&net->context, arguments, results))
+            return fail(net, KERNEL, "%s: %s", test->name, describe(KERNEL));
         double *sum = sums;
         for (int i = 0; sums && i < test->output_count; i++) sum = add_result(net, &test->answers[i], results[i], sum);
     }
@@ -100,7 +101,8 @@ static int run_checks(handle *net)
     int status = room ? check_moves(net, room) : queue_status(net);
     for (; test->name && !status; test++) {
         size_t count = 0;
-        for (int i = 0; (test->workers > 1 || room) && i < test->output_count; i++) count += count_of(&test->answers[i]);
+        for (int i = 0; (test->workers > 1 || room) && i < test->output_count; i++)
+            count += count_of(&test->answers[i]);
         double *sums = count ? calloc(count, sizeof *sums) : NULL;
         status = count && !sums ? fail(net, MEMORY, "%s", describe(MEMORY)) : run_check(net, test, sums, room);
         free(sums);
