@@ -106,7 +106,7 @@ class ErrorEquations:
             found: list[list[float]] = [[] for _ in self.system.box]
             for region in regions:
                 frozen = functools.partial(self.linearised.frozen, state, region)
-                for axis in np.flatnonzero(np.ptp(region.box, axis=1)):
+                for axis in np.flatnonzero(np.ptp(region.box, axis=1)).tolist():
                     found[axis].extend(sharp_places(frozen, region.box, axis))
             self._scanned = {key: [np.array(places) for places in found]}
         return self._scanned[key]

@@ -142,7 +142,8 @@ class Linearised:
     def _trace_frozen(self, region: JetRegion, fixed: Any, x: jax.Array) -> jax.Array:
         nudge, data = jnp.zeros(self.unknowns, x.dtype), {key: 0 * rows[0] for key, rows in region.data.items()}
         shares = np.random.default_rng(0).uniform(1, 2, region.width) / self.ansatz.scales.residuals[region.name]
-        return jax.vmap(lambda x: self._residual(region, *fixed, nudge, x, data))(x) @ self.ansatz.cast(shares)
+        state, jets = fixed
+        return jax.vmap(lambda x: self._residual(region, state, jets, nudge, x, data))(x) @ self.ansatz.cast(shares)
 
     def _trace_slopes(self, region: JetRegion, state: Any, rows: Any) -> Any:
         def residual(jets: jax.Array, nudge: jax.Array, x: jax.Array, data: Any) -> Any:
