@@ -1,7 +1,7 @@
 # An ensemble of Lorenz-96 forecasts that stays on the GPU, with the closure of ../lorenz96 called on device arrays.
 #
-#     make cuda         or hip, openacc or openmp: build one program and run it. Each prints
-#                       mean MEAN, deviation DEV
+#     make cuda         or hip, openacc or openmp: build one program and run it. Each prints about
+#                       mean 4.006, deviation 4.345
 #     make programs     build all four, which needs no GPU
 PYTHON ?= python3
 FC = gfortran
