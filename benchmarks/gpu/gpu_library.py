@@ -77,6 +77,11 @@ def pinn(folder, maker, options):
     yield "a PINN's steps follow the CPU's"
 
 
+def has_compiler(program):
+    offload = subprocess.getoutput("gfortran -print-prog-name=accel/nvptx-none/mkoffload")
+    return shutil.which({"cuda": "nvcc", "hip": "hipcc"}.get(program, offload))
+
+
 def ensembles(folder, maker, options):
     folder /= "lorenz96_gpu"
     net, X, U = opened(folder / "build/closure", "cpu"), 3 + 5 * np.sin(np.arange(1.0, 1025) ** 2), np.zeros((128, 8))
@@ -88,9 +93,10 @@ def ensembles(folder, maker, options):
     for _ in range(100):
         X = X + 0.005 * tendency(X + 0.0025 * tendency(X))
     for program in [] if options.small else [maker, *["openacc", "openmp"] * (maker == "cuda")]:
-        if subprocess.run(["make", f"build/{program}"], cwd=folder, capture_output=True).returncode:
-            yield f"the compilers here cannot build the {program} example"
+        if not has_compiler(program):
+            yield f"there is no compiler here for the {program} example"
             continue
+        shell(f"make build/{program} HIP_ARCH=native", folder)
         printed = re.findall(r"\d+\.\d+", shell(f"OMP_TARGET_OFFLOAD=mandatory build/{program}", folder))
         assert_allclose(np.array(printed, float), [X.mean(), X.std()], atol=2e-4)
         yield f"the {program} example follows the CPU"

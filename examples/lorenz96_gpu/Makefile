@@ -29,7 +29,7 @@ build/cuda: ensemble.cu $(LIBRARY)
 	nvcc -O2 -arch=$(CUDA_ARCH) -I$(NATIVE) $^ -o $@
 
 build/hip: ensemble.hip ensemble.cu $(LIBRARY)
-	HIP_PLATFORM=amd hipcc -O2 --offload-arch=$(HIP_ARCH) -I$(NATIVE) $< -Wl,$(LIBRARY) -ldl -o $@
+	HIP_PLATFORM=amd hipcc -O2 --offload-arch=$(HIP_ARCH) -I$(NATIVE) $< -L$(NATIVE) -Wl,-Bstatic -lclosure -Wl,-Bdynamic -ldl -o $@
 
 build/openacc: ensemble_openacc.f90 $(LIBRARY)
 	cd build && $(FC) $(FFLAGS) $(OPENACC) ../$(NATIVE)/closure.f90 $(^:%=../%) -ldl -o $(@F)

@@ -8,11 +8,13 @@ program ensemble
   real(real64), parameter :: F = 18, dt = 0.005_real64
   real(real64), dimension(n) :: X, half, U
   type(closure_t) :: net
-  integer :: i, step
+  character(len=500) :: message
+  integer :: i, step, status
 
   X = [(3 + 5*sin(real(i, real64)**2), i=1, n)]
   !$acc data copy(X) create(half, U)
-  call net%open(device="cuda")  ! inside the region, so that it is on the GPU that OpenACC has chosen
+  call net%open(device="cuda", stat=status, errmsg=message)  ! in the region, so on the GPU that OpenACC has chosen
+  if (status /= 0) error stop trim(message)
   do step = 1, steps
     call add_tendency(half, dt/2, X, first=.true.)
     call add_tendency(X, dt, half, first=.false.)

@@ -8,11 +8,13 @@ program ensemble
   real(real64), parameter :: F = 18, dt = 0.005_real64
   real(real64) :: X(n, 2), U(n)  ! the state, and the state half a step on
   type(closure_t) :: net
-  integer :: i, ring, stage, from
+  character(len=500) :: message
+  integer :: i, ring, stage, from, status
 
   X(:, 1) = [(3 + 5*sin(real(i, real64)**2), i=1, n)]
   !$omp target data map(tofrom: X) map(alloc: U)
-  call net%open(device="cuda")  ! inside the region, so that it is on the GPU that OpenMP has chosen
+  call net%open(device="cuda", stat=status, errmsg=message)  ! in the region, so on the GPU that OpenMP has chosen
+  if (status /= 0) error stop trim(message)
   do stage = 1, 2*steps
     from = 2 - modulo(stage, 2)
 

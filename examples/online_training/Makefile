@@ -2,7 +2,7 @@
 PYTHON ?= python3
 FC = mpifort
 FFLAGS ?= -O2
-OPENACC ?= -fopenacc -foffload=nvptx-none -foffload-options="-lm -misa=sm_80" -fcf-protection=none
+OPENACC ?= -fopenacc -foffload=nvptx-none -foffload-options="-lgfortran -lm -misa=sm_80" -fcf-protection=none
 MPIRUN ?= mpirun
 NATIVE = build/flux/native
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from .native_host import SOURCES, Host, run
 
-_POINTERS = ("new", "managed", "pinned", "stream", "end_capture")
+_POINTERS = ("new", "managed", "pinned", "stream", "blocking_stream", "end_capture")
 
 
 @functools.cache

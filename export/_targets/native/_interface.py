@@ -67,7 +67,7 @@ STATUSES = (
     Status(
         "DRIVER",
         "DRIVER",
-        "The GPU's driver is missing, too old or not working. It is libcuda.so.1 for CUDA 11 or later, and "
+        "The GPU's driver is missing, too old or not working. It is libcuda.so.1 for CUDA 11.6 or later, and "
         "libamdhip64.so.6 or .7 for ROCm. Run on a node with a GPU, or add the driver's folder to LD_LIBRARY_PATH.",
     ),
     Status(
@@ -80,7 +80,8 @@ STATUSES = (
         "ARCHITECTURE",
         "ARCHITECTURE",
         "The library has no kernels that this GPU and its driver can run. It has {targets}. Add this GPU's, as with "
-        "`pinnion rebuild ARTIFACT --target cuda:sm_70` or `--target hip:gfx908`, and link again.",
+        "`pinnion rebuild ARTIFACT --target cuda:sm_70` or `--target hip:gfx908`, and link again. Or update the "
+        "driver: CUDA's must be 11.6 or later, and newer for kernels after sm_80.",
     ),
     Status(
         "POINTER",
@@ -90,8 +91,8 @@ STATUSES = (
     Status(
         "CAPTURE",
         "CAPTURE",
-        "The stream is being captured in a graph, and this call would have to wait or use the host's memory. Make it "
-        "outside the capture, or pass arrays that are on the GPU.",
+        "A graph is being captured, and this call would have to wait, allocate, or use the host's memory or another "
+        "stream. Make it outside the capture; or call set_stream first, and pass arrays that lie apart on the GPU.",
     ),
     Status(
         "GPU",

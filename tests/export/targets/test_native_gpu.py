@@ -144,6 +144,40 @@ def test_the_hosts_device_is_used_and_left_current(artifacts, gpu):
     assert_close(gpu.read(first[1], (3, 4)), network()(x))
 
 
+def test_a_graph_follows_the_work_before_it_or_is_refused(artifacts, gpu):
+    net, (x, _), first, second = Host(artifacts[0], device=gpu.maker), batch(3), gpu.stream(), gpu.stream()
+    there, result = gpu.copy_of(x), gpu.new(48)
+    net.set_state("params/layers/2/bias", np.full(4, 100.0), 4)
+    net.set_stream(first)
+    gpu.begin_capture(first)
+    net.set_stream(first)
+    net.predict(3, there, result)
+    gpu.replay(gpu.end_capture(first), first)
+    net.wait()
+    assert_close(gpu.read(result, (3, 4)), network()(x) + 100)
+
+    net.predict(3, there, result)
+    gpu.begin_capture(second)
+    with pytest.raises(Failure, match=r"CAPTURE: .*before the capture begins"):
+        net.set_stream(second)
+    gpu.end_capture(second)
+
+
+def test_a_graph_gets_nothing_of_a_call_that_is_refused(artifacts, gpu, stand_in):
+    net, (x, y), stream = Host(artifacts[0], device=gpu.maker), batch(3), gpu.blocking_stream()
+    there = gpu.copy_of(x)
+    gpu.begin_capture(stream)
+    with pytest.raises(Failure, match=r"CAPTURE: .*call set_stream first"):
+        net.predict(3, there, there)
+    net.set_stream(stream)
+    with stand_in.counted() as counts, pytest.raises(Failure, match=r"CAPTURE: .*host's memory"):
+        net.predict(3, there, y)
+    with pytest.raises(Failure, match="CAPTURE"):
+        Host(artifacts[0], device=gpu.maker)
+    gpu.end_capture(stream)
+    assert not counts.launches
+
+
 def test_an_error_that_hips_host_has_yet_to_ask_for_is_kept(artifacts):
     gpu = Device("hip")
     error = ctypes.CDLL("libamdhip64.so.7").hipSetDevice(9)
@@ -229,6 +263,8 @@ def test_only_the_first_handle_on_a_gpu_runs_the_check_vectors_and_they_find_a_w
         assert bool(counts.launches) == is_first
         with pytest.raises(Failure, match="WRONG_ANSWER"):
             Host(tmp_path / "wrong", device=f"{maker}:{index}")
+    detail = Host(tmp_path / "wrong", device="cpu").function("detail")(None)
+    assert b"predict" in detail
 
 
 def test_a_fault_in_queued_work_is_reported_by_the_next_wait(artifacts, gpu, stand_in):
@@ -237,5 +273,8 @@ def test_a_fault_in_queued_work_is_reported_by_the_next_wait(artifacts, gpu, sta
     try:
         with pytest.raises(Failure, match=rf"GPU: On {gpu.maker}:0, 'wait' gave .*\(700\).*hold all their rows"):
             net.wait()
+        with pytest.raises(Failure, match="GPU"):
+            net.close()
+        assert b"(700)" in net.function("detail")(None)
     finally:
         stand_in.recover()

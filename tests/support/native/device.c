@@ -65,6 +65,7 @@ void device_get(void *to, const void *from, size_t bytes) { CALL("cuMemcpyDtoH_v
 void device_wait(void) { CALL("cuCtxSynchronize", "hipDeviceSynchronize", 0, 0, 0); }
 
 void *device_stream(void) { RETURN(void *, "cuStreamCreate", "hipStreamCreateWithFlags", 1, 0); }
+void *device_blocking_stream(void) { RETURN(void *, "cuStreamCreate", "hipStreamCreateWithFlags", 0, 0); }
 void device_destroy_stream(void *stream) { CALL("cuStreamDestroy_v2", "hipStreamDestroy", stream, 0, 0); }
 void device_begin_capture(void *stream) { CALL("cuStreamBeginCapture_v2", "hipStreamBeginCapture", stream, 0, 0); }
 void device_replay(void *graph, void *stream) { CALL("cuGraphLaunch", "hipGraphLaunch", graph, stream, 0); }

@@ -19,7 +19,7 @@ void device_put(void *to, const void *from, size_t bytes);
 void device_get(void *to, const void *from, size_t bytes);
 void device_wait(void);
 
-void *device_stream(void);
+void *device_stream(void), *device_blocking_stream(void);
 void device_destroy_stream(void *stream);
 void device_begin_capture(void *stream);
 void *device_end_capture(void *stream);

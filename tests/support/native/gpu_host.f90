@@ -19,6 +19,18 @@ program gpu_host
     type(c_ptr) function device_stream() bind(c)
       import
     end function
+    subroutine device_begin_capture(stream) bind(c)
+      import
+      type(c_ptr), value :: stream
+    end subroutine
+    type(c_ptr) function device_end_capture(stream) bind(c)
+      import
+      type(c_ptr), value :: stream
+    end function
+    subroutine device_replay(graph, stream) bind(c)
+      import
+      type(c_ptr), value :: graph, stream
+    end subroutine
     subroutine device_put(to, from, bytes) bind(c)
       import
       type(c_ptr), value :: to, from
@@ -39,6 +51,7 @@ program gpu_host
   real(c_float), pointer :: x_there(:, :), y_there(:, :), flipped_there(:, :, :), gradient_there(:)
   real(c_double), pointer :: columns_there(:, :), results_there(:, :)
   real(c_double) :: ours(learner_loss_count), theirs(learner_loss_count)
+  type(c_ptr) :: stream
   character(len=300) :: maker, message
   integer :: i, status, rows
 
@@ -62,10 +75,14 @@ program gpu_host
   call net%verify(stat=status)
   call expect(status == 0, "verify")
 
-  call net%set_stream(device_stream())
+  stream = device_stream()
+  call net%set_stream(stream)
+  call device_begin_capture(stream)
   call net%predict(x_there, y_there)
+  call net%predict(x, y_there, stat=status)
+  call device_replay(device_end_capture(stream), stream)
   call fetch()
-  call expect(all(abs(found - y) < 1e-5), "packed arrays, on a stream")
+  call expect(status == closure_error_capture .and. all(abs(found - y) < 1e-5), "a graph, and a call that it cannot hold")
   call net%set_stream(0_c_intptr_t)
   call net%predict(x_there(:, n:1:-1), y_there(4:1:-1, :))
   call fetch()

@@ -75,6 +75,7 @@ static bool is_packed(const array *kind, const view *host, int64_t rows)
 static int run_on_gpu(handle *net, const entry *e, int64_t rows, const view *given)
 {
     view arrays[MOST_PARAMETERS];
+    bool fits_a_graph = !e->report; /* which is found out first, so that a graph gets no part of a call */
     for (int i = 0; i < e->parameter_count; i++) {
         const array *kind = e->parameters[i].value;
         view *host = memcpy(&arrays[i], &given[i], sizeof(view));
@@ -82,8 +83,9 @@ static int run_on_gpu(handle *net, const entry *e, int64_t rows, const view *giv
         int status = locate(net, kind->name, host, dtype_bytes[type_of(kind, host)]);
         if (status) return status;
         if (host->strides && is_packed(kind, host, rows)) host->strides = NULL;
+        fits_a_graph &= host->on_gpu || !host->data || (is_one_number(kind) && !e->parameters[i].output);
     }
-    if (e->report && !may_wait(&net->queue)) return CAPTURE;
+    if (!fits_a_graph && !may_wait(&net->queue)) return CAPTURE;
     return (are_apart(e, rows, arrays) ? run_checked : run_overlapping)(net, e, rows, arrays);
 }
 

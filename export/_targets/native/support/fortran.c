@@ -114,14 +114,15 @@ static inline int may_pack(const ticket *given, const void *first)
     return end(given, READS, net, status);
 }
 
-/* After a failure: fills a real array with NaN if it is on the handle's GPU. Returns whether Fortran should instead. */
+/* After a failure: fills a real array with NaN if it is on the handle's GPU, unless a graph would do so at each launch.
+   Returns whether Fortran should instead. */
 static inline bool spoil(const ticket *given, const fortran_array *output, int rank, bool pairs)
 {
     handle *net = NULL;
     if (output->type == ABSENT || !output->data) return false;
     if (begin(given, READS, &net)) return host_can_read(output->data);
     int owner = on_gpu(net) ? owner_of(&net->queue, output->data) : ON_HOST;
-    if (owner != ON_HOST && owner == net->queue.gpu->index) {
+    if (owner != ON_HOST && owner == net->queue.gpu->index && !is_captured(&net->queue, net->queue.stream)) {
         dtype type = output->type;
         transfer t = {(char *)output->data, NULL, type, type, 1, {{1 + pairs, dtype_bytes[type]}}};
         for (int i = 0; i < rank; i++)

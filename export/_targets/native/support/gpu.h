@@ -88,8 +88,8 @@ typedef struct {
 typedef struct queue {
     gpu *gpu;
     void *stream;
-    void *event;   /* after the last work that was queued, for another stream to follow */
-    bool switched; /* the stream has yet to follow it */
+    void *event;     /* after the last work that was queued, for another stream to follow */
+    bool unfinished; /* work may have been queued since the last wait */
     char *memory;
     char *pinned; /* the host's side of each copy. What is used is not written again until a wait */
     size_t pinned_used;

@@ -61,13 +61,14 @@ static bool is_amd_architecture(queue *q, const char *name)
 /* The first target that the driver takes. They come newest first. */
 static void load_target(queue *q)
 {
-    enum { MOST_DYNAMIC_SHARED = 8, INVALID_IMAGE = 200, UNSUPPORTED_PTX = 222 };
+    enum { MOST_DYNAMIC_SHARED = 8, INVALID_IMAGE = 200, NO_BINARY = 209, INVALID_PTX = 218, NEWER_PTX = 222 };
     gpu *g = q->gpu;
     for (const gpu_target *t = gpu_targets; t->architecture && !g->target && !q->status; t++) {
         if (t->maker != g->maker || (t->maker == HIP && !is_amd_architecture(q, t->architecture))) continue;
         DRIVE(q, load, &g->images[0], BLOB + t->images[0]);
         if (!q->status) g->target = t;
-        else if (q->error >= INVALID_IMAGE && q->error <= UNSUPPORTED_PTX) q->status = 0, g->images[0] = NULL;
+        else if (q->error == INVALID_IMAGE || q->error == NO_BINARY || q->error == INVALID_PTX || q->error == NEWER_PTX)
+            q->status = 0, g->images[0] = NULL;
     }
     if (!q->status && !g->target) q->status = ARCHITECTURE;
     if (q->status) return;
@@ -107,16 +108,14 @@ static void open_queue(handle *net)
     g->target->initialize(context);
 }
 
-/* It does not use the stream, which the host may have destroyed. Returns the status of the work that was queued. */
-static int close_queue(queue *q)
+/* With the GPU current. It does not use the stream, which the host may have destroyed. */
+static void close_queue(queue *q)
 {
     const driver *d = &q->gpu->driver;
-    enter_gpu(q);
     DRIVE(q, wait_for_all);
     if (q->entered && q->event) d->destroy_event(q->event);
     if (q->entered && q->pinned) d->free_pinned(q->pinned);
     if (q->entered && q->memory) d->free(q->memory);
-    return leave_gpu(q);
 }
 
 /* After its last queue, `q`. */

@@ -1,6 +1,7 @@
 /* CUDA's and HIP's drivers: opening one, and being a guest on the host's thread. */
 
-enum { DRIVER_OUT_OF_MEMORY = 2, DRIVER_NO_DEVICE = 100 }; /* the same in both */
+/* The same in both. */
+enum { DRIVER_OUT_OF_MEMORY = 2, DRIVER_NO_DEVICE = 100, FIRST_CAPTURE_ERROR = 900, LAST_CAPTURE_ERROR = 908 };
 
 static const char *const maker_names[] = {"cuda", "hip"};
 
@@ -29,7 +30,8 @@ static bool open_driver(driver *d, maker who)
 static void note_failure(queue *q, int error, const char *what)
 {
     if (!error || q->status) return;
-    q->status = error == DRIVER_OUT_OF_MEMORY ? MEMORY : GPU;
+    bool of_capture = error >= FIRST_CAPTURE_ERROR && error <= LAST_CAPTURE_ERROR;
+    q->status = error == DRIVER_OUT_OF_MEMORY ? MEMORY : of_capture ? CAPTURE : GPU;
     q->error = error, q->failed = what;
 }
 

@@ -1,13 +1,17 @@
 /* Work for a GPU, queued on the host's stream: launches, copies, and the few waits. */
 
-/* The stream. A handle has one working memory, so its work on a new stream follows its work on the last. */
+static bool is_captured(queue *q, void *stream)
+{
+    int capture = 0;
+    DRIVE(q, is_capturing, stream, &capture);
+    return capture;
+}
+
+/* The stream, for work that is about to be queued. */
 static void *stream_of(queue *q)
 {
-    if (q->started || q->status) return q->stream;
-    int capture = 0;
-    DRIVE(q, is_capturing, q->stream, &capture);
-    q->started = !q->status, q->capturing = capture;
-    if (q->switched && !capture) DRIVE(q, follow_event, q->stream, q->event, 0), q->switched = q->status;
+    if (!q->started) q->capturing = is_captured(q, q->stream), q->started = !q->status;
+    q->unfinished |= q->started && !q->capturing;
     return q->stream;
 }
 
@@ -22,12 +26,13 @@ static bool may_wait(queue *q)
 static void wait_for_stream(queue *q)
 {
     if (may_wait(q)) DRIVE(q, wait, q->stream);
-    if (!q->status) q->pinned_used = 0;
+    if (!q->status) q->pinned_used = 0, q->unfinished = false;
 }
 
 static void wait_for_device(queue *q)
 {
     if (may_wait(q)) DRIVE(q, wait_for_all);
+    if (!q->status) q->unfinished = false;
 }
 
 static void launch(queue *q, int index, uint32_t x, uint32_t y, uint32_t z, void **parameters)
@@ -113,6 +118,9 @@ static uint64_t load(workspace *context, const char *start, size_t width)
     return context->queue->status ? 0 : bits;
 }
 
+/* The host's is given as a kernel's parameter, which a graph can hold. */
+static inline bool is_one_number(const array *kind) { return !kind->rows && kind->count == 1; }
+
 /* `copy_rows`, where `packed` is on the GPU. A host's array is converted on the host, and a GPU's on the GPU. */
 static void copy_gpu_rows(workspace *context, const array *kind, const view *host, int64_t first, int64_t rows,
                           char *packed, direction way)
@@ -125,7 +133,7 @@ static void copy_gpu_rows(workspace *context, const array *kind, const view *hos
     } else if (way == TO_HOST) {
         char *staged = download(q, packed, bytes);
         if (!q->status) copy_rows(kind, host, first, rows, staged, TO_HOST);
-    } else if (!kind->rows && kind->count == 1) { /* as a kernel's parameter, which a graph can hold */
+    } else if (is_one_number(kind)) {
         uint64_t bits = 0;
         copy_rows(kind, host, 0, 1, (char *)&bits, FROM_HOST);
         fill(context, packed, bytes, bits, bytes);

@@ -15,10 +15,27 @@ static store *new_store(void)
     return state;
 }
 
-static int release(handle *net)
+/* The last GPU or WRONG_ANSWER that left no handle to ask. Threads that fail at once write to different places. */
+static const char *_Atomic parting_detail;
+
+static void keep_detail(const handle *net, int status)
+{
+    static char kept[8][sizeof net->detail];
+    static atomic_uint turn;
+    parting_detail = strcpy(kept[turn++ % 8], *net->detail ? net->detail : describe(status));
+}
+
+/* Returns `status`, or else that of the work that was queued. */
+static int release(handle *net, int status)
 {
     float_mode host = enter_kernels();
-    int status = on_gpu(net) ? close_queue(&net->queue) : 0;
+    if (on_gpu(net)) {
+        enter_gpu(&net->queue);
+        close_queue(&net->queue);
+        if (status) leave_gpu(&net->queue);
+        else status = leave_queue(net, 0);
+    }
+    if (status == GPU || status == WRONG_ANSWER) keep_detail(net, status);
     if (net->state && atomic_fetch_sub(&net->state->handles, 1) == 1) {
         if (on_gpu(net)) close_gpu(&net->queue);
         free(net->state->gpu);
@@ -73,8 +90,7 @@ static int prepare_gpu(handle *net, bool first)
         commit_from_host(net);
     }
     wait_for_device(q);
-    int status = first && !q->status ? check_once(net) : 0;
-    return leave_gpu(q) ? q->status : status;
+    return leave_queue(net, first && !q->status ? check_once(net) : 0);
 }
 
 /* A handle with the `shared` state, on its device; or else with state of its own, on the device that is named. */
@@ -93,7 +109,7 @@ static int acquire(handle **result, store *shared, const char *device)
         status = (state->gpu = calloc(1, sizeof(gpu))) ? find_gpu(state->gpu, device) : MEMORY;
     if (!status) status = GPU_TARGETS && !cpu ? prepare_gpu(net, !shared) : prepare_cpu(net, !shared);
     leave_kernels(host);
-    if (status) release(net);
-    else *result = net;
-    return status;
+    if (status) return release(net, status);
+    *result = net;
+    return 0;
 }

@@ -65,9 +65,17 @@ static void add(handle *net, const array *kind, void *restrict total, void *rest
     else ADD(uint64_t);
 }
 
+/* A handle has one working memory and one state, so work on a new stream follows its work on the last. */
 static int use_stream(handle *net, void *stream)
 {
-    if (on_gpu(net)) net->queue.stream = stream, net->queue.switched = true;
+    if (!on_gpu(net)) return 0;
+    queue *q = &net->queue;
+    if (q->unfinished && !is_captured(q, stream)) DRIVE(q, follow_event, stream, q->event, 0);
+    else if (q->unfinished && stream != q->stream)
+        return fail(net, CAPTURE,
+                    "The stream is being captured in a graph, which cannot follow the handle's work on its last "
+                    "stream. Call set_stream, or wait, before the capture begins.");
+    if (!q->status) q->stream = stream;
     return 0;
 }
 
@@ -75,6 +83,16 @@ static int finish_work(handle *net)
 {
     if (on_gpu(net)) wait_for_stream(&net->queue);
     return 0;
+}
+
+/* End a call on a GPU. A failure of the queue is the cause of any other. */
+static int leave_queue(handle *net, int status)
+{
+    queue *q = &net->queue;
+    if (!leave_gpu(q)) return status;
+    if (q->status == CAPTURE || q->status == ARCHITECTURE) return fail(net, q->status, "%s", describe(q->status));
+    return fail(net, q->status, "On %s:%d, '%s' gave %s (%d). %s", maker_names[q->gpu->maker], q->gpu->index, q->failed,
+                error_name(q), q->error, describe(q->status));
 }
 
 /* Find out where one of the caller's arrays is. It takes the host's for granted unless the handle is on a GPU. */

@@ -43,6 +43,7 @@ static handle *look_up(const ticket *given)
 static const char *last_failure(const ticket *given)
 {
     const handle *net = look_up(given);
+    if (!given && parting_detail) return parting_detail;
     return !net ? describe(HANDLE_MISSING) : atomic_load(&seat_of(given)->refused) ? describe(BUSY) : net->detail;
 }
 
@@ -87,8 +88,7 @@ static int open_handle(ticket **result, store *shared, const char *device)
         leave(*result = next, IDLE);
         return 0;
     }
-    release(net);
-    return MEMORY;
+    return release(net, MEMORY);
 }
 
 static int share_handle(const ticket *given, ticket **other)
@@ -110,7 +110,7 @@ static int close_handle(ticket *given)
     atomic_store(&seat_of(given)->word, word_for(given, CLOSING));
     while (seat_of(given)->sharers) sched_yield();
     leave(given, VACANT);
-    return release(net);
+    return release(net, 0);
 }
 
 /* Whether another handle has begun to change the state since this one's call began to read it. */
@@ -127,14 +127,9 @@ static void begin_on_gpu(handle *net)
     enter_gpu(&net->queue);
 }
 
-/* A failure of the queue is the cause of any other. */
 static int end_on_gpu(handle *net, int status)
 {
-    queue *q = &net->queue;
-    if (leave_gpu(q) == CAPTURE) status = fail(net, CAPTURE, "%s", describe(CAPTURE));
-    else if (q->status)
-        status = fail(net, q->status, "On %s:%d, '%s' gave %s (%d). %s", maker_names[q->gpu->maker], q->gpu->index,
-                      q->failed, error_name(q), q->error, describe(q->status));
+    status = leave_queue(net, status);
     leave_kernels(net->host_mode);
     return status;
 }

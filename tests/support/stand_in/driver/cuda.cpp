@@ -134,7 +134,7 @@ API(cuEventSynchronize, (Mark *event), wait(*event))
 API(cuEventQuery, (Mark *event), poll(*event))
 
 // Graphs
-API(cuStreamIsCapturing, (Stream *stream, int *out), *out = !!on(stream).capture)
+API(cuStreamIsCapturing, (Stream *stream, int *out), *out = is_capturing(on(stream)))
 API_V2(cuStreamBeginCapture, (Stream *stream, int), on(stream).capture = new Graph)
 API(cuStreamEndCapture, (Stream *stream, Graph **out), *out = std::exchange(on(stream).capture, nullptr))
 API(cuGraphInstantiateWithFlags, (Graph **out, Graph *graph, uint64_t), *out = graph)

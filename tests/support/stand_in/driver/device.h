@@ -29,7 +29,8 @@
     X(716, MISALIGNED_ADDRESS, MisalignedAddress)            \
     X(719, LAUNCH_FAILED, LaunchFailure)                     \
     X(801, NOT_SUPPORTED, NotSupported)                      \
-    X(900, STREAM_CAPTURE_UNSUPPORTED, StreamCaptureUnsupported)
+    X(900, STREAM_CAPTURE_UNSUPPORTED, StreamCaptureUnsupported) \
+    X(906, STREAM_CAPTURE_IMPLICIT, StreamCaptureImplicit)
 #define X(number, name, hip) name = number,
 enum Error { ERRORS(X) };
 #undef X
@@ -139,6 +140,7 @@ void finish(Device &device);
 void wait(Mark mark);
 void wait(Device &device);
 void poll(Mark &mark);
+bool is_capturing(Stream &stream);
 void require_no_capture(Device &device);
 void replay(const Graph &graph, Stream &stream);
 

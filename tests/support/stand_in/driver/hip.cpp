@@ -130,7 +130,7 @@ HIP(hipEventSynchronize, (Mark *event), wait(*event))
 HIP(hipEventQuery, (Mark *event), poll(*event))
 
 // Graphs
-HIP(hipStreamIsCapturing, (Stream *stream, int *out), *out = !!on(stream).capture)
+HIP(hipStreamIsCapturing, (Stream *stream, int *out), *out = is_capturing(on(stream)))
 HIP(hipStreamBeginCapture, (Stream *stream, int), on(stream).capture = new Graph)
 HIP(hipStreamEndCapture, (Stream *stream, Graph **out), *out = std::exchange(on(stream).capture, nullptr))
 HIP(hipGraphInstantiateWithFlags, (Graph **out, Graph *graph, uint64_t), *out = graph)

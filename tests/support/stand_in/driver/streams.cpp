@@ -13,6 +13,13 @@ Stream &stream_of(Device &device, Stream *handle) {
     return *handle;
 }
 
+// The null stream cannot be used while one that it would wait for is captured.
+bool is_capturing(Stream &stream) {
+    for (Stream &other : stream.device.streams)
+        if (&stream == &stream.device.streams[0] && other.blocking && other.capture) throw STREAM_CAPTURE_IMPLICIT;
+    return stream.capture;
+}
+
 void require_no_capture(Device &device) {
     for (Stream &stream : device.streams)
         if (stream.capture) refuse(STREAM_CAPTURE_UNSUPPORTED, "a wait or an allocation while a graph is captured");
