@@ -35,6 +35,7 @@ _SENSITIVITIES = 32
 _LOOP_STEPS = 2
 _SMALL_BYTES = 1 << 20
 _USERS_OWN = ("predict", "step")  # the other entry points are made from these
+_SUMMED = {"count": np.array(3, np.int32)}  # `apply` divides by it, and a sample's 0 would make every answer NaN
 _VALUES = value_slot("")
 _GIVEN = (input_slot(""), _VALUES, state_slot(PARAMS))
 
@@ -49,7 +50,7 @@ def check_vectors(
     answers = _Answers(traced, start)
     with jax.enable_x64(True):
         for name, entry in traced.manifest.entries.items():
-            answers.entry(entry, examples, warn=name in _USERS_OWN)
+            answers.entry(entry, _SUMMED if name == "apply" else examples, warn=name in _USERS_OWN)
     return answers.checks, answers.arrays
 
 
