@@ -197,7 +197,7 @@ def test_a_last_layer_of_zeros_hides_nothing():
 
 def test_apply_is_checked_on_a_step_that_is_finite():
     net = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
-    program = export.training(net, lambda f, x: f(x)[:, 0] ** 2, optax.sgd(0.1), X)
+    program = export.training(net, lambda f, x: f(x)[:, 0] ** 2, optax.sgd(0.1), X, {})
     first, *_ = vectors(program, "apply")[0]
     assert first["input/count"] > 1
     assert first["value/report"].tolist() == [1]
