@@ -217,7 +217,7 @@ class March:
             return state | jax.device_get(self._handover(before.state, cast))
 
     def _conclude(self, slabs: list[Slab], now: float) -> Attempt | None:
-        name, end = self._system.coordinates[self._axis], self._system.box[self._axis, 1]
+        name, (start, end) = self._system.coordinates[self._axis], self._system.box[self._axis]
         reason: Reason = self._budget.ended or "stalled"
         shortfall = "" if now >= end else f"It has come only as far as {name} = {now:.6g}."
         if shortfall and not self._budget.ended and slabs:
@@ -225,11 +225,13 @@ class March:
             cause = "the equation or its derivative is not finite" if self._not_finite else "no slab is short enough"
             reason, shortfall = "blowup", f"The solution cannot go past {name} = {now:.6g}, where {cause}."
             shortfall = f"The solution blows up at {name} = {now:.6g}: it grows without bound." if grown else shortfall
-            while len(slabs) > 1 and not relative(slabs[-1].correction.errors, slabs[-1].sizes) < WRONG / 10:
-                slabs.pop()
+            # Once errors have swamped the solution, later estimates mean nothing. At a true blow-up that is very late.
+            errors = [relative(slab.correction.errors, slab.sizes) for slab in slabs]
+            sound = next((i for i, error in enumerate(errors) if not error < _SANE), len(slabs))
+            if sound < len(slabs) and now - slabs[sound].state[BOX][self._axis, 1] > _SANE * (now - start):
+                shortfall = f"The problem magnifies errors until they swamp the solution, before {name} = {now:.6g}."
+            del slabs[1 + max((i for i in range(sound) if errors[i] < WRONG / 10), default=0) :]
         if not slabs:
             return None
         estimate = self.trainer.estimator.gather([slab.correction for slab in slabs])
-        if reason == "blowup" and estimate.error > _SANE:
-            shortfall = f"The problem magnifies errors until they swamp the solution, before {name} = {now:.6g}."
         return Attempt(self.trainer, [slab.state for slab in slabs], estimate, reason, shortfall)
