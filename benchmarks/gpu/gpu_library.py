@@ -103,6 +103,9 @@ def ensembles(folder, maker, options):
 
 
 def run(part, options):
+    if not (options.folder / "library").is_dir():
+        yield {"note": "library: it is not in this bundle"}
+        return
     with tempfile.TemporaryDirectory() as scratch:
         folder = shutil.copytree(options.folder / "library", Path(scratch, "library"))
         for check in (contracts, convection, pinn, ensembles):

@@ -12,12 +12,14 @@ from support import ROOT
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("stand_in")]
 
 
+def write(folder, *parts):
+    subprocess.run([sys.executable, ROOT / "benchmarks/gpu/gpu_bundle.py", "--small", "-o", folder, *parts], check=True)
+    return folder
+
+
 @pytest.fixture(scope="module")
 def bundle(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("bundle")
-    script, artifacts = ROOT / "benchmarks/gpu/gpu_bundle.py", ["poisson", "burgers", "mlp", "trainer", "library"]
-    subprocess.run([sys.executable, script, "--small", "-o", folder, *artifacts], check=True)
-    return folder
+    return write(tmp_path_factory.mktemp("bundle"), "poisson", "burgers", "mlp", "trainer")
 
 
 def run(folder, *arguments, **variables):
@@ -30,8 +32,14 @@ def test_every_part_passes_and_agrees_with_jax_and_gives_no_times(bundle):
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("6 of 6 contract checks pass") == 2
     assert len(re.findall(r"^(Gauss-Newton|Adam) step.*(\| +ran ?){4}", done.stdout, re.MULTILINE)) == 2
-    assert done.stdout.count("library: the contract holds") == 2 and "a PINN's steps follow" in done.stdout
     assert "no times are given" in done.stdout and "shared bytes" in done.stdout
+
+
+@pytest.mark.exhaustive
+def test_the_library_for_c_and_fortran_passes(tmp_path):
+    done = run(write(tmp_path, "library"), "library")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("library: the contract holds") == 2 and "a PINN's steps follow" in done.stdout
 
 
 def test_a_peer_with_no_gpu_is_left_out(bundle):

@@ -14,6 +14,7 @@ U, L = u(x, t), 3e-6
 slow = pytest.mark.slow
 
 
+@slow
 def test_a_rod_in_si_units_keeps_its_ends_from_the_first_step(device):
     equation, ends = u(x).diff(x, 2) + 5 * sp.exp(x / L) / L**2, [u(0) - 300, u(L) - 310]
     ansatz = {u(x): 300 + 10 * x / L + x * (L - x) * u(x)}

@@ -26,9 +26,9 @@ def error_of(case, solution):
 @pytest.mark.parametrize(
     "name",
     [
-        "boundary_value",
         *(pytest.param(name, marks=slow) for name in ("cosine", "lotka_volterra", "three_levels", "bloch", "heat")),
-        *(pytest.param(name, marks=slow) for name in ("poisson", "inverse", "burgers", "schrodinger")),
+        *(pytest.param(name, marks=slow) for name in ("boundary_value", "poisson", "inverse", "burgers")),
+        pytest.param("schrodinger", marks=exhaustive),
     ],
 )
 def test_an_example_reaches_the_error_in_the_manual(example, device, name):

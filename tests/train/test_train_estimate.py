@@ -128,9 +128,8 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", [name if name == "no conditions" else pytest.param(name, marks=slow) for name in FAULTS]
-)
+@slow
+@pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_in_the_problem_is_named(device, name):
     equations, conditions, unknowns, advice = FAULTS[name]
     domain = {x: (0, 1), t: (0, 0.1)} if equations[0].has(t) else {x: (0, 1)}
