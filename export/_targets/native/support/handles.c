@@ -35,7 +35,7 @@ static int release(handle *net, int status)
         if (status) leave_gpu(&net->queue);
         else status = leave_queue(net, 0);
     }
-    if (status == GPU || status == WRONG_ANSWER) keep_detail(net, status);
+    if (GPU_TARGETS && (status == GPU || status == WRONG_ANSWER)) keep_detail(net, status);
     if (net->state && atomic_fetch_sub(&net->state->handles, 1) == 1) {
         if (on_gpu(net)) close_gpu(&net->queue);
         free(net->state->gpu);

@@ -43,7 +43,7 @@ static handle *look_up(const ticket *given)
 static const char *last_failure(const ticket *given)
 {
     const handle *net = look_up(given);
-    if (!given && parting_detail) return parting_detail;
+    if (GPU_TARGETS && !given && parting_detail) return parting_detail;
     return !net ? describe(HANDLE_MISSING) : atomic_load(&seat_of(given)->refused) ? describe(BUSY) : net->detail;
 }
 
