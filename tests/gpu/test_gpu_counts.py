@@ -13,7 +13,7 @@ from pinnion import export, runtime, train
 from support.pinn_reference import InJax
 
 pytestmark = pytest.mark.filterwarnings("error:.*IREE's kernels")
-slow = pytest.mark.slow
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 
 
 @pytest.fixture
@@ -29,7 +29,9 @@ def assert_busy(counts):
 
 
 @slow
-@pytest.mark.parametrize(("name", "network"), [("poisson", None), ("heat", train.MLP(16, 3))])
+@pytest.mark.parametrize(
+    ("name", "network"), [("poisson", None), pytest.param("heat", train.MLP(16, 3), marks=exhaustive)]
+)
 def test_a_gauss_newton_step(load, stand_in, example, name, network):
     program = train.program(example(name).problem, network=network)
     net, reference = load(program), InJax(program)
@@ -45,7 +47,12 @@ def test_a_gauss_newton_step(load, stand_in, example, name, network):
 
 @slow
 @pytest.mark.parametrize(
-    ("name", "network"), [("burgers", train.MLP(64, 4)), ("heat", train.MLP(40, 3)), ("burgers", train.MLP(160, 4))]
+    ("name", "network"),
+    [
+        ("burgers", train.MLP(64, 4)),
+        pytest.param("heat", train.MLP(40, 3), marks=exhaustive),
+        pytest.param("burgers", train.MLP(160, 4), marks=exhaustive),
+    ],
 )
 def test_an_adam_step_inside_fit(load, stand_in, example, name, network):
     options = {"network": network, "optimizer": optax.adam(1e-3), "points": train.Random(2540), "dtype": "float32"}

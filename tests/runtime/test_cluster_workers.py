@@ -113,7 +113,7 @@ def test_forked_workers_load_a_model_or_inherit_one(supervised):
 
 
 @pytest.mark.parametrize(
-    ("calls", "steps"), [(30_000, 2_000), pytest.param(1_000_000, 100_000, marks=pytest.mark.slow)]
+    ("calls", "steps"), [(30_000, 2_000), pytest.param(1_000_000, 100_000, marks=pytest.mark.exhaustive)]
 )
 def test_memory_is_flat_over_a_soak(supervised, build, calls, steps):
     """The bound is a quarter of a byte for each call of the long soak. A leak grows in every round, where the heap

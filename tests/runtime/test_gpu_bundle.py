@@ -19,7 +19,7 @@ def write(folder, *parts):
 
 @pytest.fixture(scope="module")
 def bundle(tmp_path_factory):
-    return write(tmp_path_factory.mktemp("bundle"), "poisson", "burgers", "mlp", "trainer")
+    return write(tmp_path_factory.mktemp("bundle"), "burgers", "mlp", "--no-iree")
 
 
 def run(folder, *arguments, **variables):
@@ -27,18 +27,13 @@ def run(folder, *arguments, **variables):
     return subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
 
 
-def test_every_part_passes_and_agrees_with_jax_and_gives_no_times(bundle):
-    done = run(bundle, PINNION_PEERS_ON_CPU="1")
+@pytest.mark.exhaustive
+def test_every_part_passes_and_agrees_with_jax_and_gives_no_times(tmp_path):
+    done = run(write(tmp_path, "poisson", "burgers", "mlp", "trainer", "library"), PINNION_PEERS_ON_CPU="1")
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("6 of 6 contract checks pass") == 2
     assert len(re.findall(r"^(Gauss-Newton|Adam) step.*(\| +ran ?){4}", done.stdout, re.MULTILINE)) == 2
     assert "no times are given" in done.stdout and "shared bytes" in done.stdout
-
-
-@pytest.mark.exhaustive
-def test_the_library_for_c_and_fortran_passes(tmp_path):
-    done = run(write(tmp_path, "library"), "library")
-    assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("library: the contract holds") == 2 and "a PINN's steps follow" in done.stdout
 
 

@@ -26,9 +26,9 @@ def error_of(case, solution):
 @pytest.mark.parametrize(
     "name",
     [
-        *(pytest.param(name, marks=slow) for name in ("cosine", "lotka_volterra", "three_levels", "bloch", "heat")),
-        *(pytest.param(name, marks=slow) for name in ("boundary_value", "poisson", "inverse", "burgers")),
-        pytest.param("schrodinger", marks=exhaustive),
+        *(pytest.param(name, marks=slow) for name in ("cosine", "lotka_volterra", "bloch")),
+        *(pytest.param(name, marks=slow) for name in ("boundary_value", "poisson", "inverse")),
+        *(pytest.param(name, marks=exhaustive) for name in ("three_levels", "heat", "burgers", "schrodinger")),
     ],
 )
 def test_an_example_reaches_the_error_in_the_manual(example, device, name):
@@ -74,12 +74,12 @@ def test_the_examples_references_are_the_published_ones(example, shared_data):
 @pytest.mark.parametrize(
     ("name", "problem", "options"),
     [
-        pytest.param("boundary_value", "problem", "reported", marks=slow),
+        pytest.param("boundary_value", "problem", "reported", marks=exhaustive),
         pytest.param("cosine", "problem", "reported", marks=slow),
         pytest.param("cosine", "problem", "reported_random", marks=exhaustive),
-        pytest.param("lotka_volterra", "problem", "reported", marks=slow),
+        pytest.param("lotka_volterra", "problem", "reported", marks=exhaustive),
         pytest.param("three_levels", "problem", "reported", marks=exhaustive),
-        pytest.param("bloch", "problem", "reported", marks=slow),
+        pytest.param("bloch", "problem", "reported", marks=exhaustive),
         pytest.param("heat", "with_data", "reported", marks=exhaustive),
         pytest.param("boundary_value", "problem", None, marks=exhaustive),
         pytest.param("poisson", "problem", None, marks=exhaustive),

@@ -14,7 +14,7 @@ from support.solving import XS, YS, error, quietly, within_tenfold
 x, y, t, k = sp.symbols("x y t k")
 u, v = sp.symbols("u v", cls=sp.Function)
 SINE = u(x).diff(x, 2) + sp.pi**2 * sp.sin(sp.pi * x)
-slow = pytest.mark.slow
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 
 
 def test_the_estimate_follows_the_error_as_training_goes_on(device):
@@ -128,8 +128,10 @@ FAULTS = {
 }
 
 
-@slow
-@pytest.mark.parametrize("name", FAULTS)
+LONGEST = ("no solution", "one field open", "no start", "no inflow")
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=exhaustive if name in LONGEST else slow) for name in FAULTS])
 def test_a_fault_in_the_problem_is_named(device, name):
     equations, conditions, unknowns, advice = FAULTS[name]
     domain = {x: (0, 1), t: (0, 0.1)} if equations[0].has(t) else {x: (0, 1)}

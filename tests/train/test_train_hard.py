@@ -17,12 +17,12 @@ slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "tolerance", "remedy"),
     [
-        pytest.param("growth_sympy", 1e-6, "slabs", marks=slow),
-        pytest.param("epidemic", 1e-6, "slabs", marks=slow),
+        pytest.param("growth_sympy", 1e-6, "slabs", marks=exhaustive),
+        pytest.param("epidemic", 1e-6, "slabs", marks=exhaustive),
         pytest.param("robertson", 1e-5, "slabs", marks=slow),
         pytest.param("blasius", 1e-6, "continuation", marks=slow),
         pytest.param("far_guess", 1e-6, "new guesses", marks=slow),
-        pytest.param("drained_layer", 1e-3, "points gathered at (0, 0)", marks=slow),
+        pytest.param("drained_layer", 1e-3, "points gathered at (0, 0)", marks=exhaustive),
         pytest.param("lotka_volterra_long", 1e-6, "slabs", marks=exhaustive),
         pytest.param("forced_oscillator", 1e-3, "slabs", marks=exhaustive),
         pytest.param("fast_bloch", 1e-4, "slabs", marks=exhaustive),
@@ -38,7 +38,7 @@ def test_a_hard_problem_is_solved_and_its_error_known(device, name, tolerance, r
     assert remedy in " ".join(solution.tried)
 
 
-@slow
+@exhaustive
 @pytest.mark.parametrize("reference", [allen_cahn_reference, korteweg_de_vries_reference])
 def test_a_spectral_reference_has_converged(reference):
     """With twice the modes and half the time step."""

@@ -18,7 +18,7 @@ u = sp.Function("u")
 U = u(x, t)
 GROWTH, TS = train.ODE(lambda n, t: n * (1 - n), 1e-6, (0, 25)), 25 * XS
 GROWN = 1 / (1 + (1e6 - 1) * np.exp(-TS))
-slow = pytest.mark.slow
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 
 
 @pytest.fixture(scope="module")
@@ -37,11 +37,12 @@ def test_growth_from_a_trace_is_found_in_slabs(growth):
 
 
 @slow
-def test_one_artifact_picks_the_slab_on_every_target(growth, tmp_path, stand_in, require):
-    path = growth.build(tmp_path / "growth", targets=["cpu:host", "cuda", "hip", "native", "inline"], derivatives=True)
+@pytest.mark.parametrize("gpus", [(), pytest.param(("cuda", "hip"), marks=exhaustive)], ids=["cpu", "gpus"])
+def test_one_artifact_picks_the_slab_on_every_target(growth, tmp_path, stand_in, require, gpus):
+    path = growth.build(tmp_path / "growth", targets=["cpu:host", *gpus, "native", "inline"], derivatives=True)
     ts = np.append(TS[:200], growth.slabs)[:, None]
     expected = growth(ts[:, 0])
-    for device in ("cpu", "cuda", "hip"):
+    for device in ("cpu", *gpus):
         net = runtime.load(path, device=device)
         np.testing.assert_allclose(net(ts), expected, rtol=1e-9)
         assert error(net.call("jacobian", ts).ravel(), expected * (1 - expected)) < 1e-5
@@ -104,7 +105,7 @@ def test_a_wave_marches_with_its_value_and_its_rate(device):
     assert error(warm(np.pi * XS, 6 * YS), np.sin(np.pi * XS) * np.cos(6.6 * YS)) < 1e-3
 
 
-@slow
+@exhaustive
 def test_a_complex_periodic_problem_marches(device):
     conditions = [u(x, 0) - sp.exp(sp.I * x), u(0, t) - u(2 * sp.pi, t)]
     problem = train.Problem([U.diff(t) + U.diff(x) - sp.I * U], conditions, {x: (0, 2 * sp.pi), t: (0, 20)})
@@ -152,7 +153,7 @@ def test_what_cannot_be_done_is_refused_before_compiling(conditions, more, optio
 
 
 @slow
-@pytest.mark.parametrize("march", [None, True])
+@pytest.mark.parametrize("march", [pytest.param(None, marks=exhaustive), True])
 def test_a_short_pulse_is_not_stepped_over(device, march):
     def rate(c, t):
         return -0.02 * c + jnp.exp(-(((t - 50) / 0.005) ** 2)) / (0.005 * np.pi**0.5)
@@ -162,14 +163,14 @@ def test_a_short_pulse_is_not_stepped_over(device, march):
     assert error(solution(ts), np.exp(-0.02 * ts) + (ts > 50) * np.exp(-0.02 * (ts - 50))) < 1e-5
 
 
-@slow
+@exhaustive
 def test_slabs_go_as_far_as_the_equation_has_a_value(device):
     with pytest.warns(UserWarning, match=r"cannot go past t = (2|1\.99\d*), where the equation"):
         solution = train.solve(train.ODE(lambda h, t: -1.5 * jnp.sqrt(2 - t), 8**0.5, (0, 3)), device=device)
     assert error(solution(1.9 * XS), (2 - 1.9 * XS) ** 1.5) < 1e-6
 
 
-@slow
+@exhaustive
 def test_what_grows_from_a_rounding_error_is_not_believed(device):
     """With no predators there never are any, but the least trace of one takes over."""
     problem = train.ODE(lambda n, t: n * jnp.array([1 - n[1], n[0] - 1]), [1.0, 0.0], (0, 10))
