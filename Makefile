@@ -38,11 +38,13 @@ test: install-dev
 	$(PYTEST) -m "not slow and not exhaustive" $(ARGS)
 
 ## The rest of what CI runs. These are long, so a worker takes the next that is free.
+## The solves get new workers, since they can take three times as long in ones that have run all the rest.
 test-slow: install-dev
-	$(PYTEST) --dist worksteal -m "slow and not exhaustive" $(ARGS)
+	$(PYTEST) --dist worksteal -m "slow and not exhaustive" --ignore tests/train $(ARGS)
+	$(PYTEST) --dist worksteal -m "slow and not exhaustive" tests/train $(ARGS)
 	$(STAND_IN) -m "not slow and not exhaustive" $(ARGS)
 
-## What does not fit into CI: every case on the stand-in GPUs, and compiled for every GPU.
+## What does not fit into CI: the longest solves, and every case on the stand-in GPUs, and compiled for every GPU.
 test-exhaustive: install-dev
 	$(PYTEST) --dist worksteal -m exhaustive $(ARGS)
 	$(STAND_IN) -m "slow and not exhaustive" $(ARGS)

@@ -76,14 +76,6 @@ def pytest_runtest_protocol(item):
         return (yield)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _forget_traces():
-    """JAX keeps what it has traced and compiled, which over a long run comes to gigabytes."""
-    yield
-    if "jax" in sys.modules and sys.getallocatedblocks() > 4_000_000:
-        sys.modules["jax"].clear_caches()
-
-
 @pytest.fixture(scope="session")
 def require():
     """require("gfortran") gives a program's path; require(module="numba") imports; require(device="vulkan") checks."""
