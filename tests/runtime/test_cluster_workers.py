@@ -116,12 +116,10 @@ def test_forked_workers_load_a_model_or_inherit_one(supervised):
     ("calls", "steps"), [(30_000, 2_000), pytest.param(1_000_000, 100_000, marks=pytest.mark.exhaustive)]
 )
 def test_memory_is_flat_over_a_soak(supervised, build, calls, steps):
-    """The bound is a quarter of a byte for each call of the long soak. A leak grows in every round, where the heap
-    may take a step of 128 KB in any one."""
+    """The bound is a quarter of a byte for each call of the long soak."""
     pinn = small_programs.built(build, "decay_by_adam")
     sizes = json.loads(run(sys.executable, "-c", SOAK, supervised, pinn, calls, steps).out)
-    growth = np.diff(sizes[1:])
-    assert growth.sum() - growth.max() <= 32 * 1024 * (len(growth) - 1), sizes
+    assert sizes[-1] - sizes[1] <= 256 * 1024, sizes
 
 
 def test_ten_times_the_rows_need_no_more_working_memory(supervised):
