@@ -15,7 +15,7 @@ import numpy as np
 from scipy.stats import qmc
 
 from pinnion.runtime import PinnionError
-from pinnion.train._problems.regions import keep_count, numbers
+from pinnion.train._arguments import keep_count, numbers
 
 
 class Sampler(abc.ABC):

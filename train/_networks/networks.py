@@ -21,8 +21,9 @@ from pinnion.export.program.user_code import blamed
 from pinnion.runtime import PinnionError
 from pinnion.runtime.format.manifest import Array
 from pinnion.runtime.format.slots import PARAMS
+from pinnion.train._arguments import keep_count
 from pinnion.train._problems.derivatives import Index, closure
-from pinnion.train._problems.regions import Operator, System, derivative, keep_count
+from pinnion.train._problems.regions import Operator, System, derivative
 
 from .jets import Key, push, push_with_jacobian
 

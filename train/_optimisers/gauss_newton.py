@@ -20,7 +20,7 @@ from jax.scipy.linalg import cho_solve
 from pinnion.export.program.stages import LOSSES, Arrays, Stage, StageCall
 from pinnion.runtime import PinnionError
 from pinnion.runtime.support.memory import as_text
-from pinnion.train._problems.regions import keep_count
+from pinnion.train._arguments import keep_count
 
 from .methods import SUMS, Method, Plan
 from .objective import Group, Objective, Tile

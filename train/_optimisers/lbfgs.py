@@ -10,7 +10,7 @@ import numpy as np
 
 from pinnion.export.program.stages import LOSSES, Arrays, Stage, StageCall
 from pinnion.runtime.support.memory import STATE_COPIES
-from pinnion.train._problems.regions import keep_count
+from pinnion.train._arguments import keep_count
 
 from .methods import SUMS, Method, Plan
 from .objective import Objective

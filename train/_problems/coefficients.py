@@ -17,8 +17,7 @@ from scipy.interpolate import make_interp_spline
 from sympy.utilities.lambdify import implemented_function
 
 from pinnion.runtime import PinnionError
-
-from .regions import numbers
+from pinnion.train._arguments import numbers
 
 _serial = itertools.count()
 

@@ -12,21 +12,9 @@ import numpy as np
 
 from pinnion.export.program.user_code import blamed
 from pinnion.runtime import PinnionError
+from pinnion.train._arguments import interval, numbers
 
-from .regions import (
-    INTERIOR,
-    Constants,
-    JetRegion,
-    Jets,
-    Scales,
-    System,
-    as_reals,
-    check_points,
-    derivative,
-    interval,
-    named_by,
-    numbers,
-)
+from .regions import INTERIOR, Constants, JetRegion, Jets, Scales, System, as_reals, check_points, derivative, named_by
 
 VALUE, SLOPE = derivative((0,)), derivative((1,))
 

@@ -15,21 +15,10 @@ from sympy.core.function import AppliedUndef
 
 from pinnion.export.program.user_code import blamed
 from pinnion.runtime import PinnionError
+from pinnion.train._arguments import interval, numbers
 
 from . import exact, scales, symbolic
-from .regions import (
-    INTERIOR,
-    Constants,
-    FunctionRegion,
-    JetRegion,
-    Scales,
-    System,
-    as_reals,
-    check_points,
-    interval,
-    named_by,
-    numbers,
-)
+from .regions import INTERIOR, Constants, FunctionRegion, JetRegion, Scales, System, as_reals, check_points, named_by
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,10 +21,11 @@ from pinnion.export.for_device import build_for_device
 from pinnion.export.program.stages import Program
 from pinnion.runtime import Model
 from pinnion.runtime.support.processor import allowed_cores
+from pinnion.train._arguments import count
 from pinnion.train._estimating.estimate import Estimate, Estimator
 from pinnion.train._optimisers.objective import POINTS
 from pinnion.train._problems.initial import InitialValue
-from pinnion.train._problems.regions import count, uniform
+from pinnion.train._problems.regions import uniform
 
 from .budget import Budget, Reason
 from .program import Formulation

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from pinnion.runtime.support.memory import STATE_COPIES, require_memory
+from pinnion.train._arguments import count
 from pinnion.train._geometry.points import Sampler, Sobol
 from pinnion.train._optimisers.gauss_newton import GaussNewton
 from pinnion.train._optimisers.methods import Method
-from pinnion.train._problems.regions import INTERIOR, Region, System, count
+from pinnion.train._problems.regions import INTERIOR, Region, System
 
 _SLOW_STEP = 3e11  # multiplications: some seconds of a core, and a build takes about ten steps
 

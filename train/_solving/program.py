@@ -18,6 +18,7 @@ from pinnion.export.program.stages import Arrays, Entry, Program, Stage, StageCa
 from pinnion.runtime import PinnionError
 from pinnion.runtime.format.manifest import Array
 from pinnion.runtime.format.slots import OPTIMIZER
+from pinnion.train._arguments import count, numbers
 from pinnion.train._geometry.points import Adaptive, Random, Sampler, Sobol
 from pinnion.train._networks.ansatz import OFFSET, Ansatz
 from pinnion.train._networks.networks import MLP, count_weights, differentiate
@@ -27,7 +28,7 @@ from pinnion.train._optimisers.methods import SUMS, Method, Optax
 from pinnion.train._optimisers.objective import DATA, KEY, POINTS, WEIGHTS, Group, Objective, Tile
 from pinnion.train._problems.derivatives import Index
 from pinnion.train._problems.initial import InitialValue
-from pinnion.train._problems.regions import INTERIOR, Region, System, check_points, count, numbers
+from pinnion.train._problems.regions import INTERIOR, Region, System, check_points
 from pinnion.train._problems.scales import off_singular_faces
 
 from .limits import require_room

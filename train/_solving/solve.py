@@ -13,8 +13,9 @@ import numpy as np
 from pinnion.runtime import PinnionError
 from pinnion.runtime.support.errors import NotFinite
 from pinnion.runtime.support.progress import Progress
+from pinnion.train._arguments import count
 from pinnion.train._problems.initial import InitialValue, find_time, initial_value
-from pinnion.train._problems.regions import System, count
+from pinnion.train._problems.regions import System
 
 from .attempt import LOST, WRONG, Attempt, ModelBuilder, Trainer, better, train
 from .budget import Budget, Callback
