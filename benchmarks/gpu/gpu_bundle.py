@@ -113,14 +113,15 @@ def write_library(folder, options):
     programs = {
         "closure": native_host.closure(),
         "learner": native_host.learner(),
-        "poisson": poisson(options.small),
+        "poisson": poisson(small=True),  # the large one's check vectors are 6 MB
         "convection": export.inference(convection(data), {"x": export.rows(61)}),
         "lorenz96_gpu/build/closure": export.inference(Closure(nnx.Rngs(0)), {"x": export.rows()}),
     }
     for path, program in programs.items():
         with tempfile.TemporaryDirectory() as scratch:
             built = export.build(program, Path(scratch, Path(path).name), targets=[NATIVE, *options.target.split(",")])
-            shutil.copytree(built / "native", folder / path / "native", dirs_exist_ok=True)
+            unused = shutil.ignore_patterns("*.a" * (path in ("poisson", "convection")))  # those are loaded, not linked
+            shutil.copytree(built / "native", folder / path / "native", ignore=unused, dirs_exist_ok=True)
 
 
 def write_source(folder):
