@@ -1,0 +1,40 @@
+"""Correcting a rough rule over a shape by an accurate one over its boundary."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+from numpy.polynomial import legendre
+
+from pinnion.train._geometry.simplices import PointSet
+
+_DEGREE = 6
+
+
+def fitted(rough: PointSet, boundary: PointSet, bounds: np.ndarray) -> PointSet:
+    """Changes the weights as little as will integrate polynomials as the divergence theorem does."""
+    middle, half = bounds.mean(1), np.ptp(bounds, axis=1) / 2
+    powers = np.array([p for p in itertools.product(range(_DEGREE + 1), repeat=len(bounds)) if sum(p) <= _DEGREE])
+
+    def basis(x: np.ndarray, integrated: bool = False) -> np.ndarray:
+        scaled = ((x - middle) / half).T
+        factors = [legendre.legvander(along, _DEGREE).T for along in scaled]
+        if integrated:
+            factors[0] = half[0] * legendre.legval(scaled[0], legendre.legint(np.eye(_DEGREE + 1)))
+        return factors[0][powers[:, 0]] * factors[1][powers[:, 1]] * factors[2][powers[:, 2]]
+
+    def chunks(points: PointSet) -> list[slice]:
+        return [slice(start, start + 2048) for start in range(0, len(points.x), 2048)]
+
+    flux = boundary.weights * boundary.normals[:, 0]
+    missing, gram = np.zeros(len(powers)), np.zeros((len(powers), len(powers)))
+    for part in chunks(boundary):
+        missing += basis(boundary.x[part], True) @ flux[part]
+    for part in chunks(rough):
+        values = basis(rough.x[part])
+        missing -= values @ rough.weights[part]
+        gram += (values * rough.weights[part]) @ values.T
+    change = np.linalg.lstsq(gram, missing, rcond=1e-6)[0]
+    factors = np.concatenate([1 + change @ basis(rough.x[part]) for part in chunks(rough)])
+    return rough._replace(weights=rough.weights * factors)
