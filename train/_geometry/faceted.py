@@ -10,12 +10,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.sparse import coo_array, csgraph
 
 from pinnion.runtime import PinnionError
 from pinnion.train._geometry.cutting import cut_by_facets, cut_by_level
 from pinnion.train._geometry.shapes import Solid
 from pinnion.train._geometry.simplices import Simplices, areas, length, unit
+from pinnion.train._geometry.topology import components, neighbours
 
 MOST_FACETS = 20_000  # of a region that a program tests its points against
 
@@ -27,31 +27,24 @@ def extra(module: str) -> Any:
         raise PinnionError(f"Mesh needs meshio and libigl ({error}). Run: pip install 'pinnion[mesh]'") from None
 
 
-def ridges(facets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A key for each end of a segment or side of a triangle, and whether the facet runs up it; both (n, d)."""
-    if facets.shape[1] == 2:
-        return facets, np.broadcast_to([False, True], facets.shape)
-    following = np.roll(facets, -1, 1)
-    return np.minimum(facets, following) << 32 | np.maximum(facets, following), facets < following
-
-
-def neighbours(facets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The places in `ridges` of those that exactly two facets share."""
-    keys = ridges(facets)[0].ravel()
-    order = np.argsort(keys, kind="stable")
-    same = np.concatenate([[False], np.diff(keys[order]) == 0, [False]])
-    pairs = np.flatnonzero(same[1:-1] & ~same[:-2] & ~same[2:])
-    return order[pairs], order[pairs + 1]
-
-
-def components(n: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return csgraph.connected_components(coo_array((np.ones(len(first)), (first, second)), (n, n)), directed=False)[1]
+def detailed(points: np.ndarray, numbers: np.ndarray) -> Simplices:
+    """Facets. The detail of each flat face is its width over the turn at its rim, which is a curve's radius."""
+    facets, d = Simplices.flat(points[numbers]), points.shape[1]
+    first, second = neighbours(numbers)
+    turns = 2 * np.arcsin(np.minimum(length(facets.normals[first // d] - facets.normals[second // d]) / 2, 1))
+    faces = components(len(facets), first[turns < 1e-4] // d, second[turns < 1e-4] // d)
+    if d == 3:
+        turns *= length(facets.corners - np.roll(facets.corners, -1, 1)).ravel()[first]
+    rims = sum(np.bincount(faces[side // d], turns / 2, faces.max() + 1) for side in (first, second))
+    details = (d - 1) * np.bincount(faces, facets.measures()) / np.maximum(rims, 1e-30)
+    return Simplices.flat(facets.corners, details[faces])
 
 
 class Faceted(Solid):
     """The inside of closed facets, which are numbers of points, anticlockwise from outside."""
 
     def __init__(self, points: np.ndarray, facets: np.ndarray, name: str | None) -> None:
+        facets = facets[length(areas(points[facets])) > 0]
         used, numbers = np.unique(facets, return_inverse=True)
         self._vertices, self._numbers = points[used], numbers.reshape(facets.shape)
         super().__init__(np.stack([self._vertices.min(0), self._vertices.max(0)], 1), name)
@@ -59,16 +52,7 @@ class Faceted(Solid):
 
     @functools.cached_property
     def _outside(self) -> Simplices:
-        """The facets. The detail of each flat face is its width over the turn at its rim: a curve's radius."""
-        facets, d = Simplices.flat(self._vertices[self._numbers]), self.dimension
-        first, second = neighbours(self._numbers)
-        turns = 2 * np.arcsin(np.minimum(length(facets.normals[first // d] - facets.normals[second // d]) / 2, 1))
-        faces = components(len(facets), first[turns < 1e-4] // d, second[turns < 1e-4] // d)
-        if d == 3:
-            turns *= length(facets.corners - np.roll(facets.corners, -1, 1)).ravel()[first]
-        rims = sum(np.bincount(faces[side // d], turns / 2, faces.max() + 1) for side in (first, second))
-        details = (d - 1) * np.bincount(faces, facets.measures()) / np.maximum(rims, 1e-30)
-        return Simplices.flat(facets.corners, details[faces])
+        return detailed(self._vertices, self._numbers)
 
     def _skin(self, name: str | None) -> Simplices:
         return self._outside

@@ -286,14 +286,14 @@ class Shape(abc.ABC):
         """Cells of at most `step` of the size, or a mesh's own, and whether they follow the boundary exactly."""
         host, extents = self._host(), np.ptp(self.bounds, axis=1)
         cells = host._cells() if host else box_cells(self.bounds)
-        others = [solid for solid in self._solids if solid is not host]
+        others = [solid for solid in self._solids if not (host and host._clear_of(solid, self._gap))]
         curved = sum(not solid._is_simple for solid in others)
         if self.dimension == 3:
             fineness, step = min(0.5, curved**0.5 / 7), step * 3**0.5
         cells = no_longer(cells, step * max(self._size / 4, float(extents.prod() ** (1 / self.dimension))))
         for solid in others:
             cells = solid._carve(cells, fineness, self._gap / 8)
-        return cells[self._inside(cells.corners.mean(1))] if others else cells, not curved
+        return cells[self._inside(cells.corners.mean(1))] if len(self._solids) > 1 or not host else cells, not curved
 
     @_kept
     def _rule(self) -> PointSet:
@@ -355,7 +355,7 @@ class Solid(Shape):
 
     @_kept
     def _surviving(self, name: str | None) -> Simplices:
-        return self._skin(name)
+        return super()._surviving(name) if name in self._sheets else self._skin(name)
 
     def _call(self, *arguments: str) -> str:
         return f"{type(self).__name__}({', '.join([*arguments, *[f'name={self.name!r}'] * (self.name is not None)])})"

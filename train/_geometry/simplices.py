@@ -113,10 +113,12 @@ class Simplices:
         return self.at(shares).weights.reshape(len(self), len(weights)) @ weights
 
     def quadrature(self) -> PointSet:
-        """A rule of high order on the largest 4,096, and of second order on the rest."""
+        """A rule of high order on the largest 4,096, and of second order on the rest; of first, beyond a million."""
         order = np.argsort(-self.edges().max(1), kind="stable")
         k = self.rank
         second = np.eye(k + 1) / math.sqrt(k + 2) + (1 - 1 / math.sqrt(k + 2)) / (k + 1), np.full(k + 1, 1 / (k + 1))
+        if len(self) > 2**20:
+            second = _gauss(k, 1)
         parts = []
         for start in [0, *range(4096, len(self), 2**16)]:
             shares, weights = second if start else _gauss(k, {1: 8, 2: 5, 3: 3}[k])
