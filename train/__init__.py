@@ -1,10 +1,13 @@
 """Physics-informed networks: from a differential equation to a program that IREE compiles and the runtime trains."""
 
+from ._geometry.meshes import Mesh
 from ._geometry.points import Adaptive, Grid, Random, Sobol
+from ._geometry.primitives import Ball, Box, Polygon
 from ._networks.networks import MLP
 from ._optimisers.gauss_newton import GaussNewton
 from ._optimisers.lbfgs import LBFGS
 from ._problems.coefficients import Table
+from ._problems.domain import On, inside, normal
 from ._problems.ode import ODE
 from ._problems.problem import Observed, Problem, Residual
 from ._solving.program import program
@@ -16,15 +19,22 @@ __all__ = [
     "MLP",
     "ODE",
     "Adaptive",
+    "Ball",
+    "Box",
     "GaussNewton",
     "Grid",
+    "Mesh",
     "Observed",
+    "On",
+    "Polygon",
     "Problem",
     "Random",
     "Residual",
     "Sobol",
     "Solution",
     "Table",
+    "inside",
+    "normal",
     "program",
     "solve",
 ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -19,6 +19,11 @@ class Sample(NamedTuple):
 
     x: np.ndarray
     weights: np.ndarray
+    data: Mapping[str, np.ndarray] | None = None  # their region's
+
+    def only(self, kept: np.ndarray) -> Sample:
+        data = self.data and {key: rows[kept] for key, rows in self.data.items()}
+        return Sample(self.x[kept], self.weights[kept] / self.weights[kept].sum(), data)
 
     @staticmethod
     def evenly(x: np.ndarray) -> Sample:
@@ -62,6 +67,10 @@ class Waves:
         )
         weights = np.prod(np.sin(angles[:, free]), 1)
         return Sample(box[:, 0] + np.ptp(box, axis=1) * (1 - np.cos(angles)) / 2, weights / weights.sum())
+
+    def thinned(self, dense: Sample, is_surface: bool) -> Sample:
+        """As few of its points as will do."""
+        return dense.only(np.arange(min(len(dense.x), self.size * (1 if is_surface else 3))))
 
 
 @dataclass(frozen=True)
@@ -109,13 +118,28 @@ class Splines:
         """Gauss's points between those at which the splines peak."""
         nodes, shares = np.polynomial.legendre.leggauss(4 - len(box))
         places, weights = [], []
-        for breaks, (low, high) in zip(self.breaks, box, strict=True):
-            peaks = np.convolve(np.pad(breaks, self.degree - 1, "edge"), np.full(self.degree, 1 / self.degree), "valid")
+        for breaks, peaks, (low, high) in zip(self.breaks, self._peaks, box, strict=True):
+            if np.ptp(breaks) > high - low:
+                peaks = np.union1d(np.clip(peaks, low, high), [low, high])
             halves = np.diff(peaks)[:, None] / 2
             places.append((peaks[:-1, None] + halves * (nodes + 1)).ravel() if low < high else [low])
             weights.append((halves * shares).ravel() / (high - low) if low < high else np.ones(1))
         x = np.stack(np.meshgrid(*places, indexing="ij"), -1).reshape(-1, len(box))
         return Sample(x, functools.reduce(np.multiply.outer, weights).ravel())
+
+    def thinned(self, dense: Sample, is_surface: bool) -> Sample:
+        """A few of its points between each two places at which the splines peak."""
+        cells = [np.searchsorted(peaks[1:-1], x) for peaks, x in zip(self._peaks, dense.x.T, strict=True)]
+        cell = np.ravel_multi_index(cells, [len(peaks) for peaks in self._peaks])
+        order = np.argsort(cell, kind="stable")
+        kept = order[np.arange(len(cell)) - np.searchsorted(cell[order], cell[order]) < 4]
+        shares = np.bincount(cell, dense.weights) / np.maximum(np.bincount(cell[kept]), 1)
+        return dense._replace(weights=shares[cell]).only(kept)
+
+    @property
+    def _peaks(self) -> list[np.ndarray]:
+        mean = np.full(self.degree, 1 / self.degree)
+        return [np.convolve(np.pad(breaks, self.degree - 1, "edge"), mean, "valid") for breaks in self.breaks]
 
     def refined(self, x: np.ndarray, squares: np.ndarray) -> Splines:
         """With those intervals halved that hold much of `squares`, which are given at the points `x`."""

@@ -18,7 +18,7 @@ def too_few_conditions(equations: ErrorEquations, state: State, time: int | None
     if not isinstance(inside, JetRegion) or inside.role != "equation":
         return False
     regions = [r for r in (*system.regions, *equations.held) if r.role == "condition"]
-    faces = [(r.width, r.box, len(getattr(r, "sites", ())) > 1) for r in regions]
+    faces = [(r.width, r.box, getattr(r, "place_count", 1) > 1) for r in regions]
     faces += [(1, face, False) for face in system.exact.values()]
     x = box[:, 0] + np.ptp(box, axis=1) * np.random.default_rng(0).random((16, len(box)))
     for axis in set(range(len(box))) - set(equations.ansatz.network.periodic):

@@ -119,16 +119,18 @@ def _solve(
         left=left,
         is_guess=left > _UNEXPLAINED,
     )
-    inside = next(at for at, block in enumerate(blocks) if block.region is equations.inside)
-    x = blocks[inside].sample.x
-    return found, x, np.split(rests[0] ** 2 + rests[1] ** 2, edges)[inside].reshape(len(x), -1).sum(1)
+    squares = zip(blocks, np.split(rests[0] ** 2 + rests[1] ** 2, edges), strict=True)
+    inside = [
+        (b.sample.x, own.reshape(len(b.sample.x), -1).sum(1)) for b, own in squares if b.region in equations.interiors
+    ]
+    return found, *map(np.concatenate, zip(*inside, strict=True))
 
 
 def _sources(equations: ErrorEquations, block: Block, before: Correction | None) -> np.ndarray:
     """A block's own residuals, and those that the error `before` it adds."""
     if before is None:
         return np.stack([block.residuals * (block.region not in equations.held), 0 * block.residuals])
-    ending = equations.linearised.rows(before.state, block.region, before.basis, block.sample.x)
+    ending = equations.linearised.rows(before.state, block.region, before.basis, block.sample.x, block.sample.data)
     return np.stack([block.residuals - ending.residuals, -(ending.matrix @ before.coefficients)])
 
 

@@ -7,19 +7,20 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 from scipy.spatial import KDTree
 
 from pinnion.train._networks.ansatz import PARAMETERS, Ansatz
 from pinnion.train._optimisers.objective import DATA, POINTS, WEIGHTS
 from pinnion.train._problems.initial import InitialValue
-from pinnion.train._problems.regions import JetRegion, Region
+from pinnion.train._problems.regions import NORMALS, JetRegion, Region
 
 from .bases import Basis, Sample, Splines, Waves
 from .built_in import built_in_conditions
 from .features import sharp_places
 from .linearised import Linearised, State
 
-_MOST_WAVES, _MOST_POINTS = 1000, 3000
+_MOST_WAVES, _MOST_POINTS, _DENSE = 1000, 3000, 2**14
 _MOST_SHARP = {1: 200, 2: 16}  # breaks of the splines along each of so many coordinates
 
 
@@ -51,6 +52,8 @@ class ErrorEquations:
         self.held = [*self.system.held, *built_in_conditions(ansatz)]
         self.linearised = Linearised(ansatz, self.held)
         self.inside = next((r for r in self.system.regions if r.role == "equation"), self.system.regions[0])
+        self.interiors = [region for region in self.system.regions if region.is_interior] or [self.inside]
+        self._dense: dict[tuple[Region, bytes], Sample] = {}
         self._scanned: dict[bytes, list[np.ndarray]] = {}
 
     def blocks(self, state: State, basis: Basis) -> list[Block]:
@@ -61,13 +64,17 @@ class ErrorEquations:
         box, region = self.box(state), self.linearised.values
         if at_end:
             box[self.time] = box[self.time, 1]
-        sample = basis.sample(box) if at_end else self._sample(state, self.inside, basis)[0]
+        is_given = self.inside in self._given and not at_end
+        sample = self._sample(state, self.inside, basis) if is_given else self._fresh(region, basis, box)
         values, matrix = self.linearised.rows(state, region, basis, sample.x)
+        if self.system.limits:
+            counts = self.system.governed(sample.x).ravel()
+            values, matrix = counts * values, sparse.diags_array(1.0 * counts) @ matrix
         return Block(region, sample, values, matrix, np.ones(len(values)), np.zeros(len(values)))
 
     def first_basis(self, state: State) -> Basis:
         box, periodic, outputs = self.box(state), self.ansatz.network.periodic, self.system.outputs
-        points = state[POINTS + self.inside.name].astype(float)
+        points = np.vstack([state[POINTS + region.name] for region in self.interiors]).astype(float)
         if len(box) > 2 or any(r.role != "observation" for r in self._given) or self.inside.role != "equation":
             most = min(_MOST_WAVES / outputs**0.5 / (5 if len(box) == 1 else 1), 2 * _MOST_WAVES / outputs)
             supported = max(len(points) / 2, 8) if self.inside in self._given else np.inf
@@ -103,17 +110,18 @@ class ErrorEquations:
         key = b"".join(state[PARAMETERS + name].tobytes() for name in self.system.parameters)
         if key not in self._scanned:
             regions = [r for r in self.system.regions if isinstance(r, JetRegion) and r not in self._given]
+            regions = [region for region in regions if not (region.part and region.part.is_surface)]
             found: list[list[float]] = [[] for _ in self.system.box]
             for region in regions:
                 frozen = functools.partial(self.linearised.frozen, state, region)
                 for axis in np.flatnonzero(np.ptp(region.box, axis=1)).tolist():
-                    found[axis].extend(sharp_places(frozen, region.box, axis))
+                    found[axis].extend(sharp_places(frozen, region, axis))
             self._scanned = {key: [np.array(places) for places in found]}
         return self._scanned[key]
 
     def _block(self, state: State, region: Region, basis: Basis) -> Block:
-        sample, data = self._sample(state, region, basis)
-        residuals, matrix = self.linearised.rows(state, region, basis, sample.x, data)
+        sample = self._sample(state, region, basis)
+        residuals, matrix = self.linearised.rows(state, region, basis, sample.x, sample.data)
         of_fields = np.arange(matrix.shape[1]) < basis.size * self.system.outputs
         norms = np.sqrt((matrix * matrix) @ (1.0 * of_fields))
         if not (np.isfinite(norms).all() and np.isfinite(residuals).all()):
@@ -125,16 +133,40 @@ class ErrorEquations:
         in_loss = np.sqrt(np.outer(sample.weights, weights)) / self.ansatz.at(state).scales.residuals[region.name]
         return Block(region, sample, residuals, matrix, norms, in_loss.ravel())
 
-    def _sample(self, state: State, region: Region, basis: Basis) -> tuple[Sample, State | None]:
+    def _sample(self, state: State, region: Region, basis: Basis) -> Sample:
         if region not in self._given:
-            return basis.sample(self.ansatz.at(state).box_of(region).astype(float)), None
+            return self._fresh(region, basis, self.ansatz.at(state).box_of(region).astype(float))
         x = state[POINTS + region.name].astype(float)
-        if region.role == "equation" and not region.data:  # it holds between its points, and up to the conditions'
+        if region.role == "equation" and (
+            region.part or not region.data
+        ):  # it holds between its points, and up to the conditions'
             edges = [state[POINTS + r.name] for r in self.system.regions if r.role == "condition"]
             lengths = np.ptp(self.system.box, axis=1)
-            return Sample.evenly(_between(x, np.vstack([x, *edges]), lengths, 4 * basis.size)), None
+            x = _between(x, np.vstack([x, *edges]), lengths, 4 * basis.size)
+            return Sample.evenly(x[region.holds(x)])
         kept = np.random.default_rng(0).permutation(len(x))[: None if region.role == "observation" else _MOST_POINTS]
-        return Sample.evenly(x[kept]), {key: state[f"{DATA}{region.name}/{key}"][kept] for key in region.data}
+        data = {key: state[f"{DATA}{region.name}/{key}"][kept] for key in region.data}
+        return Sample.evenly(x[kept])._replace(data=data)
+
+    def _fresh(self, region: Region, basis: Basis, box: np.ndarray) -> Sample:
+        if (part := region.part) is None:
+            return basis.sample(box)
+        if (region, box.tobytes()) not in self._dense:
+            self._dense = {key: kept for key, kept in self._dense.items() if key[0] is not region}
+            x, weights, normals = part.sample(box, _DENSE, np.random.default_rng(1), gathered=True)
+            self._dense[region, box.tobytes()] = Sample(x, weights, {NORMALS: normals})
+        is_surface = part.is_surface or not np.ptp(box, axis=1).all()
+        found = basis.thinned(self._dense[region, box.tobytes()], is_surface)
+        if isinstance(basis, Waves) or is_surface:
+            return found
+        # The splines' own points reach the smallest cells, and the scattered ones those that the boundary cuts.
+        grid = basis.sample(box)
+        kept = region.holds(grid.x)
+        x, weights = (
+            np.vstack([grid.x[kept], found.x]),
+            np.append(grid.weights[kept] / grid.weights[kept].sum(), found.weights),
+        )
+        return Sample(x, weights / 2)
 
 
 def _between(x: np.ndarray, neighbours: np.ndarray, lengths: np.ndarray, n: int) -> np.ndarray:

@@ -43,9 +43,9 @@ class Estimator:
         """The points of the regions in `given` are the user's own."""
         self.equations = ErrorEquations(ansatz, given, marching)
         self._ansatz, self._system = ansatz, ansatz.system
-        self._is_box, timed = not given, marching or find_time(ansatz.system)
+        self._is_box, timed = ansatz.system.is_box and not given, marching or find_time(ansatz.system)
         self._time = timed.axis if timed else None
-        self._is_ode = timed is not None and len(ansatz.system.box) == 1
+        self._is_ode = timed is not None and len(ansatz.system.box) == 1 and ansatz.system.is_box
 
     def __call__(self, slabs: Sequence[State]) -> Estimate:
         found: list[Correction] = []

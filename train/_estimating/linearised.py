@@ -53,7 +53,7 @@ class Linearised:
         self._on_waves = functools.cache(lambda region: self._compiled(functools.partial(self._trace_waves, region)))
 
     def rows(self, state: State, region: Region, basis: Basis, x: np.ndarray, data: State | None = None) -> Rows:
-        """With no `data`, a region that has some gets zeros."""
+        """Any of its `data` that is left out is zero. Integrals take more nodes than in training."""
         amplitude = self.ansatz.at(state).scales.amplitude
         if isinstance(region, FunctionRegion):
             assert isinstance(basis, Waves)
@@ -63,21 +63,21 @@ class Linearised:
             parts = [(of_waves * amplitude[:, None]).reshape(found.size, -1), of_unknowns.reshape(found.size, -1)]
             return Rows(found.ravel().astype(float), np.hstack(parts).astype(float))
         assert isinstance(region, JetRegion)
+        region, matrix = region.finer or region, None
         found, of_jets, of_unknowns = self.slopes(state, region, x, data)
-        blocks = []
-        for site, slopes in zip(region.sites, of_jets * amplitude, strict=True):
-            columns, values = basis.at(site(np, x), region.operators)
+        for place, slopes in zip(region.places(x), of_jets * amplitude, strict=True):
+            columns, values = basis.at(place, region.operators)
             residual, output = np.nonzero(slopes.any((0, 1)))
             entries = np.einsum("onp,onl->npl", slopes[:, :, residual, output], values)
             if isinstance(basis, Waves):
-                blocks.append(np.zeros((*slopes.shape[1:], basis.size)))
-                blocks[-1][:, residual, output] = entries
-                blocks[-1] = blocks[-1].reshape(found.size, -1)
+                block = np.zeros((*slopes.shape[1:], basis.size))
+                block[:, residual, output] = entries
+                block = block.reshape(found.size, -1)
             else:
                 counts = np.tile(np.bincount(residual, minlength=region.width), len(x)) * columns.shape[1]
                 places = (output[:, None] * basis.size + columns[:, None]).ravel(), np.append(0, counts.cumsum())
-                blocks.append(sparse.csr_array((entries.ravel(), *places), (found.size, len(amplitude) * basis.size)))
-        matrix = functools.reduce(lambda a, b: a + b, blocks)
+                block = sparse.csr_array((entries.ravel(), *places), (found.size, len(amplitude) * basis.size))
+            matrix = block if matrix is None else matrix + block
         if self.unknowns:
             parts = [matrix, of_unknowns.reshape(found.size, -1)]
             matrix = np.hstack(parts) if isinstance(basis, Waves) else sparse.hstack(parts, "csr")
@@ -86,12 +86,12 @@ class Linearised:
     def slopes(self, state: State, region: JetRegion, x: np.ndarray, data: State | None = None) -> tuple[Any, ...]:
         """The residuals (points, width); and their derivatives, by the jets and by the unknowns.
 
-        Those are (sites, operators, points, width, outputs) and (points, width, unknowns).
+        Those are (places, operators, points, width, outputs) and (points, width, unknowns).
         """
         state, wanted = _read(state), [self._operators.index(operator) for operator in region.operators]
-        jets = self._jets(state, np.concatenate([site(np, x) for site in region.sites]))[:, wanted]
-        jets = np.stack(np.split(jets, len(region.sites)), 1)
-        data = data or {key: np.zeros((len(x), *rows.shape[1:])) for key, rows in region.data.items()}
+        jets = self._jets(state, np.concatenate(region.places(x)))[:, wanted]
+        jets = np.stack(np.split(jets, region.place_count), 1)
+        data = {**{key: np.zeros((len(x), *rows.shape[1:])) for key, rows in region.data.items()}, **(data or {})}
         found, of_jets, of_unknowns = self._slopes(region)(state, (x, jets, data))
         return found, of_jets.transpose(2, 3, 0, 1, 4).astype(float), of_unknowns
 
@@ -102,7 +102,7 @@ class Linearised:
     def frozen(self, state: State, region: JetRegion, x: np.ndarray) -> np.ndarray:
         """A mixture of the residuals, with the fields held still. Only sources and coefficients make that vary."""
         untrained = {name: array for name, array in self.ansatz.state.items() if not name.startswith(PARAMETERS)}
-        state, somewhere = {**_read(state), **untrained}, region.uniform(np.random.default_rng(0), len(region.sites))
+        state, somewhere = {**_read(state), **untrained}, region.uniform(np.random.default_rng(0), region.place_count)
         jets = self._jets(state, somewhere)[:, [self._operators.index(operator) for operator in region.operators]]
         return self._frozen(region)((state, jets), x)
 
@@ -135,7 +135,7 @@ class Linearised:
         return constants
 
     def _residual(self, region: JetRegion, state: Any, jets: jax.Array, nudge: jax.Array, x: Any, data: Any) -> Any:
-        by_site = [dict(zip(region.operators, site, strict=True)) for site in jets]
+        by_site = [dict(zip(region.operators, jnp.moveaxis(site, -2, 0), strict=True)) for site in region.by_site(jets)]
         parts = region.residual(jnp, x, by_site, self._constants(state, nudge), data)
         return jnp.concatenate([jnp.ravel(part) for part in parts]).astype(x.dtype)
 

@@ -17,11 +17,15 @@ from scipy.stats import qmc
 from pinnion.runtime import PinnionError
 from pinnion.train._arguments import keep_count, numbers
 
+from .parts import Part
+from .shapes import PointSet
+
 
 class Sampler(abc.ABC):
     """Gives the first points of a region."""
 
     def draw(self, box: np.ndarray, random: np.random.Generator, is_interior: bool) -> np.ndarray:
+        """In the whole of `box`."""
         free = box[:, 0] < box[:, 1]
         if not free.any():
             return box[:, :1].T.copy()
@@ -30,9 +34,12 @@ class Sampler(abc.ABC):
         points[:, free] += fractions * np.ptp(box, axis=1)[free]
         return points
 
+    def draw_in(self, part: Part, box: np.ndarray, random: np.random.Generator, is_interior: bool) -> PointSet:
+        return part.sample(box, self.size(box, is_interior, part), random, gathered=True)
+
     @abc.abstractmethod
-    def size(self, box: np.ndarray, is_interior: bool) -> int:
-        """How many points `draw` gives."""
+    def size(self, box: np.ndarray, is_interior: bool, part: Part | None = None) -> int:
+        """How many points it draws, at most."""
 
     @abc.abstractmethod
     def _fractions(
@@ -51,8 +58,19 @@ class Grid(Sampler):
         if not (numbers(self.step, "The step of a Grid", real=True) > 0).all():
             raise PinnionError(f"The step of a Grid must be positive, not {self.step}.")
 
-    def size(self, box: np.ndarray, is_interior: bool) -> int:
+    def size(self, box: np.ndarray, is_interior: bool, part: Part | None = None) -> int:
         return math.prod(self._sizes(box))
+
+    def draw_in(self, part: Part, box: np.ndarray, random: np.random.Generator, is_interior: bool) -> PointSet:
+        """The grid's points that are in it; or on a surface, points as far apart."""
+        x, steps = self.draw(box, random, is_interior), np.broadcast_to(self.step, len(box))
+        cell = np.prod(steps[np.ptp(box, axis=1) > 0])
+        if part.is_surface:
+            cells = part.sample(box, 256, random).weights.sum() / cell * steps[part.tied].min()
+            return part.sample(box, min(math.ceil(cells), len(x)), random)
+        if not len(x := x[part.holds(x)]):
+            raise PinnionError(f"No point of Grid({self.step}) is where a term holds. Take a smaller step.")
+        return PointSet(x, np.full(len(x), cell), 0 * x)
 
     def _sizes(self, box: np.ndarray) -> list[int]:
         if np.shape(self.step) not in ((), (len(box),)):
@@ -82,12 +100,14 @@ class _Counted(Sampler):
                 raise PinnionError(f"{self} would leave a term with no points. Ask for at least one.")
             keep_count(self, field, "The number of points")
 
-    def size(self, box: np.ndarray, is_interior: bool) -> int:
-        if not (size := int(np.count_nonzero(np.ptp(box, axis=1)))):
+    def size(self, box: np.ndarray, is_interior: bool, part: Part | None = None) -> int:
+        is_surface = part is not None and part.is_surface
+        if not (size := int(np.count_nonzero(np.ptp(box, axis=1))) - is_surface):
             return 1
         # A face has the interior's spacing, but a line is cheap, and gets half of it.
         on_face = min(self.n, round(self.n ** (size / len(box)) * (2 if size == 1 else 1)))
-        return self.n if is_interior else self.boundary or on_face
+        faces = 3 if is_surface else 1  # a shape's boundary stands for several of a box
+        return self.n if is_interior else min(self.n, faces * on_face) if self.boundary is None else self.boundary
 
     def _fractions(
         self, box: np.ndarray, free: np.ndarray, random: np.random.Generator, is_interior: bool
@@ -122,6 +142,12 @@ class Random(_Counted):
     def _spread(self, n: int, size: int, random: np.random.Generator) -> np.ndarray:
         return random.random((n, size))
 
+    def draw_in(self, part: Part, box: np.ndarray, random: np.random.Generator, is_interior: bool) -> PointSet:
+        n = self.size(box, is_interior, part)
+        x, weights, normals = part.sample(box, pool_size(n), random, gathered=True)
+        rows = random.choice(len(x), n, replace=False)
+        return PointSet(x[rows], weights[rows] * len(x) / n, normals[rows])
+
 
 @dataclass(frozen=True, kw_only=True)
 class Adaptive(_Counted):
@@ -139,6 +165,11 @@ class Adaptive(_Counted):
 
 
 CANDIDATES = 8
+
+
+def pool_size(n: int) -> int:
+    """Compiled code knows a shape by a pool of so many of its points, from which it draws `n` at a time."""
+    return max(min(16 * n, 2**15), 2 * n)
 
 
 def uniform(key: jax.Array, streams: Sequence[Any], shape: tuple[int, ...], dtype: Any) -> jax.Array:
@@ -166,22 +197,28 @@ def scatter(key: jax.Array, streams: Sequence[Any], box: Any, like: jax.Array) -
     return low + size * uniform(key, streams, like.shape, like.dtype)
 
 
+def from_pool(key: jax.Array, streams: Sequence[Any], pool: Any, n: int) -> Any:
+    """The same `n` rows of each of its arrays, drawn with replacement."""
+    rows = jax.lax.rem(bits(key, streams, (n,)), np.uint32(len(jax.tree.leaves(pool)[0]))).astype(jnp.int32)
+    return jax.tree.map(lambda array: array.at[rows].get(mode="promise_in_bounds"), pool)
+
+
 def move_to_residual(
     key: jax.Array,
     streams: Sequence[Any],
-    box: Any,
+    fresh: Callable[[Sequence[Any]], jax.Array],
     x: jax.Array,
     squares: Callable[[jax.Array], jax.Array],
     at_once: bool,
 ) -> jax.Array:
     """Each point competes with a few fresh ones, and wins in proportion to its squared residual.
 
-    Repeated, this draws from a density proportional to the squared residual, with no sort and no gather.
+    Repeated, this draws from a density proportional to the squared residual, with no sort.
     `at_once` takes all the rivals through the network together, as suits a GPU.
     """
 
     def contender(turn: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-        rival = jnp.where(turn == 0, x, scatter(key, [*streams, turn, 0], box, x))
+        rival = jnp.where(turn == 0, x, fresh([*streams, turn, 0]))
         size = squares(rival)
         return rival, jnp.where(size < jnp.inf, size, 0), uniform(key, [*streams, turn, 1], size.shape, size.dtype)
 

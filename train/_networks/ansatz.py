@@ -16,7 +16,7 @@ from pinnion.export.independence import require_independent_rows
 from pinnion.export.program.user_code import blamed
 from pinnion.runtime.format.manifest import Array
 from pinnion.runtime.format.slots import PARAMS, TRAINING
-from pinnion.train._problems.regions import Constants, JetRegion, Region, Scales, System, derivative, of_constant
+from pinnion.train._problems.regions import Constants, Region, Scales, System, derivative, of_constant
 
 from .networks import MLP, ByOperator, FlaxNetwork, Network, Perceptron, Weights
 
@@ -149,8 +149,7 @@ class Ansatz:
         return {name: [v.real, v.imag] if jnp.iscomplexobj(v) else [v] for name, v in trained.items()}
 
     def _warn_of_kinks(self) -> None:
-        regions = [region for region in self.system.regions if isinstance(region, JetRegion)]
-        order = max((sum(index) for r in regions for operator in r.operators for index, _ in operator), default=0)
+        order = max(region.order for region in self.system.regions)
         if order > 1 and self.network.is_piecewise_linear(self.weights(self.state)):
             warnings.warn(
                 f"The network has a ReLU-like activation, whose second derivative is zero, but the problem has "

@@ -16,30 +16,57 @@ from pinnion.train._geometry import points
 from pinnion.train._networks.ansatz import Ansatz
 from pinnion.train._problems.regions import Region
 
-from .objective import GPU_TILE, KEY, POINTS, WEIGHTS, Group, Objective, Tile
+from .objective import (
+    DATA,
+    GPU_TILE,
+    KEY,
+    POINTS,
+    POOLS,
+    WEIGHTS,
+    Group,
+    Objective,
+    State,
+    Tile,
+    as_state,
+    packed,
+    unpacked,
+)
 
 SMOOTHING = 0.9  # how much of a term's weight outlasts one balancing
 
 
 def draw(ansatz: Ansatz, regions: Sequence[Region], every: int) -> list[Stage]:
-    """Fresh uniform points for each of `regions`."""
+    """Fresh points for each of `regions`."""
 
     def fn(call: StageCall) -> tuple[Arrays, Arrays]:
-        state, names = call.state, [POINTS + region.name for region in regions]
-        return {}, {
-            name: points.scatter(state[KEY], [state[STEP], stream, 0], ansatz.at(state).box_of(region), state[name])
-            for stream, (name, region) in enumerate(zip(names, regions, strict=True))
-        }
+        state, changes = call.state, {}
+        for stream, region in enumerate(regions):
+            streams, box = [state[STEP], stream, 0], ansatz.at(state).box_of(region)
+            x = points.scatter(state[KEY], streams, box, state[POINTS + region.name])
+            rows = _in_part(state, streams, region, x) if region.part else x
+            changes |= as_state(region, *unpacked(rows, x.shape[1]))
+        return {}, changes
 
     return [Stage("draw", fn, first=every * (every > 1), every=every)]
+
+
+def _in_part(state: State, streams: Sequence[Any], region: Region, x: jax.Array) -> jax.Array:
+    """Rows of the region's pool, which keep those coordinates of `x` that its part leaves free."""
+    assert region.part
+    rows = points.from_pool(state[KEY], [*streams, 1], state[POOLS + region.name], len(x))
+    is_free = np.isin(np.arange(rows.shape[1]), np.setdiff1d(np.arange(x.shape[1]), region.part.tied))
+    return jnp.where(is_free, packed(x, {}), rows) if is_free.any() else rows
 
 
 def adapt(objective: Objective, regions: Sequence[Region], every: int) -> list[Stage]:
     """Move about half of each region's points to where its residual is large."""
 
     def of_group(call: StageCall, group: Group) -> Arrays:
-        state, ansatz = call.state, objective.ansatz.at(call.state)
-        xs = [state[POINTS + region.name] for region in group.regions]
+        state, ansatz, size = call.state, objective.ansatz.at(call.state), len(objective.ansatz.box)
+        xs, has_parts = [state[POINTS + r.name] for r in group.regions], any(r.part for r in group.regions)
+        if has_parts:
+            marks = [{key: state[f"{DATA}{r.name}/{key}"] for key in r.data if r.part} for r in group.regions]
+            xs = list(map(packed, xs, marks))
         counts = [len(x) // 2 * (region in regions) for region, x in zip(group.regions, xs, strict=True)]
         if not (total := sum(counts)):
             return {}
@@ -53,8 +80,17 @@ def adapt(objective: Objective, regions: Sequence[Region], every: int) -> list[S
             row = tile[0] * rows + jnp.arange(rows, dtype=jnp.int32)[:, None]
             belongs = (row >= starts[:-1]) & (row < starts[1:])
             box = jnp.where(belongs[:, :, None, None], boxes, 0).sum(1)
+
+            def fresh(streams: Sequence[Any]) -> jax.Array:
+                x = points.scatter(state[KEY], streams, box, tile[1][:, :size])
+                found = packed(x, {}) if has_parts else x
+                for at, region in enumerate(group.regions):
+                    if region.part and counts[at]:
+                        found = jnp.where(belongs[:, at, None], _in_part(state, streams, region, x), found)
+                return found
+
             squares = functools.partial(group.squares, state, belongs=belongs)
-            return points.move_to_residual(state[KEY], [state[STEP], tile[0]], box, tile[1], squares, at_once)
+            return points.move_to_residual(state[KEY], [state[STEP], tile[0]], fresh, tile[1], squares, at_once)
 
         pool = jnp.concatenate([x[-n:] for x, n in zip(xs, counts, strict=True) if n])
         moving = (
@@ -64,11 +100,11 @@ def adapt(objective: Objective, regions: Sequence[Region], every: int) -> list[S
         moved = (jax.vmap(move)(moving) if call.family == "gpu" else jax.lax.map(move, moving)).reshape(
             tiles * rows, -1
         )
-        return {
-            POINTS + region.name: jnp.concatenate([x[:-n], moved[start : start + n]])
-            for region, x, n, start in zip(group.regions, xs, counts, starts, strict=False)
-            if n
-        }
+        changes = {}
+        for region, x, n, start in zip(group.regions, xs, counts, starts, strict=False):
+            if n:
+                changes |= as_state(region, *unpacked(jnp.concatenate([x[:-n], moved[start : start + n]]), size))
+        return changes
 
     def fn(call: StageCall) -> tuple[Arrays, Arrays]:
         return {}, {name: x for group in objective.groups for name, x in of_group(call, group).items()}

@@ -22,13 +22,15 @@ from pinnion.runtime.format.slots import RANDOM, TRAINING
 from pinnion.train._geometry import points
 from pinnion.train._networks.ansatz import NETWORK, UNKNOWNS, Ansatz, Variables
 from pinnion.train._networks.networks import ByOperator, Perceptron
-from pinnion.train._problems.regions import Constants, FunctionRegion, JetRegion, Region
+from pinnion.train._problems.regions import EMPHASIS, NORMALS, Constants, FunctionRegion, JetRegion, Region
 
 POINTS, DATA, WEIGHTS, KEY = TRAINING + "points/", TRAINING + "data/", TRAINING + "weights/", RANDOM + "key"
+POOLS = TRAINING + "pools/"  # points of a shape to draw from, each row with its normal and its emphasis
 State = Mapping[str, jax.Array]
 Sum = TypeVar("Sum")
 
 GPU_TILE, BLOCK_TILE = 65536, 8
+_FEW_SITES = 8  # more are the nodes of an integral
 
 
 class Tile(NamedTuple):
@@ -99,21 +101,34 @@ class Group:
         def component(unit: Any) -> jax.Array:
             of_jets, gradients = pullback(factor * unit)
             for name, gradient in of_weights(of_jets).items():
-                gradients[NETWORK + name] = functools.reduce(jnp.add, jnp.split(gradient, len(places) // rows))
+                sites = len(places) // rows
+                gradients[NETWORK + name] = (
+                    functools.reduce(jnp.add, jnp.split(gradient, sites))
+                    if sites <= _FEW_SITES
+                    else gradient.reshape(sites, rows, *gradient.shape[1:]).sum(0)
+                )
             return ansatz.flatten(jax.tree.map(jnp.conj, gradients), (rows,))
 
         units = np.eye(self.width, dtype=ansatz.dtype)
         return found, component(1)[None] if self.width == 1 else jax.vmap(component)(units)
 
     def squares(self, state: State, x: jax.Array, belongs: Any) -> jax.Array:
-        """The squared residual at any points of regions that have no data. `belongs` is as in a `Tile`."""
+        """The squared residual, as for `anywhere`."""
+        return jnp.sum(self.anywhere(state, x, belongs) ** 2, 1)
+
+    def anywhere(self, state: State, rows: jax.Array, belongs: Any) -> jax.Array:
+        """The residuals at any points, or `packed` rows, of regions with no other data. `belongs` is as in a `Tile`."""
+        x, marks = unpacked(rows, len(self.ansatz.box))
         data = [
-            {k: jnp.broadcast_to(v := state[f"{DATA}{r.name}/{k}"][0], (len(x), *v.shape)) for k in r.data}
+            {
+                k: marks[k] if k in marks and r.part else jnp.zeros((len(x), *v.shape[1:]), x.dtype)
+                for k, v in r.data.items()
+            }
             for r in self.regions
         ]
         belongs = jnp.broadcast_to(belongs, (len(x), len(self.regions)))
         tile = Tile(x, belongs, jnp.ones((len(x), self.width), x.dtype), data)
-        return jnp.sum(self.residuals(state, self.ansatz.variables(state), tile) ** 2, 1)
+        return self.residuals(state, self.ansatz.variables(state), tile)
 
     def losses(self, state: State, tile: Tile, residuals: jax.Array) -> jax.Array:
         """A tile's part of the loss, and then of each term's mean square."""
@@ -180,10 +195,7 @@ class Group:
         if size == len(whole[0]):
             return whole
         stream = self.ansatz.system.regions.index(region)
-        rows = jax.lax.rem(points.bits(state[KEY], [state[STEP], stream, 1], (size,)), np.uint32(len(whole[0]))).astype(
-            jnp.int32
-        )
-        return jax.tree.map(lambda array: array.at[rows].get(mode="promise_in_bounds"), whole)
+        return points.from_pool(state[KEY], [state[STEP], stream, 1], whole, size)
 
     @property
     def _jet_regions(self) -> list[JetRegion]:
@@ -201,30 +213,37 @@ class Group:
             for at, move in enumerate(movers):
                 if (moved := move(jnp, tile.x)) is not tile.x:
                     place = jnp.where(tile.belongs[:, at, None], moved, place)
-            places.append(place)
+            places.append(place.reshape(-1, place.shape[-1]))
         return jnp.concatenate(places)
 
     def _by_site(self, places: jax.Array, jets: ByOperator) -> list[ByOperator]:
-        sites = len(self._jet_regions[0].sites)
-        fields = self.ansatz.unscale(places, jets)
+        region, fields = self._jet_regions[0], self.ansatz.unscale(places, jets)
+        sites = [region.by_site(jet.reshape(region.place_count, -1, jet.shape[-1])) for jet in fields.values()]
         return [
-            {op: jet.reshape(sites, -1, jet.shape[-1])[site] for op, jet in fields.items()} for site in range(sites)
+            {op: jnp.moveaxis(jet, -2, 0) for op, jet in zip(fields, own, strict=True)}
+            for own in zip(*sites, strict=True)
         ]
 
     def _at_point(self, constants: Constants, jets: Sequence[ByOperator], row: Tile) -> jax.Array:
-        found = jnp.zeros(self.width, self.ansatz.dtype)
+        found, unknowns = (
+            jnp.zeros(self.width, self.ansatz.dtype),
+            {k: constants[k] for k in self.ansatz.system.unknowns},
+        )
         for at, region in enumerate(self._jet_regions):
             mine = row.belongs[at]
             # Another region's residual may be NaN here. Selecting its inputs too keeps that out of the gradient.
-            own_jets, own_constants = jax.tree.map(
-                lambda leaf, mine=mine: jnp.where(mine, leaf, jax.lax.stop_gradient(leaf)), (jets, constants)
+            own_jets, own_unknowns = jax.tree.map(
+                lambda leaf, mine=mine: jnp.where(mine, leaf, jax.lax.stop_gradient(leaf)), (jets, unknowns)
             )
-            parts = region.residual(jnp, row.x, own_jets, own_constants, row.data[at])
-            found = jnp.where(mine, self._scaled(region, jnp.concatenate([jnp.ravel(part) for part in parts])), found)
+            parts = region.residual(jnp, row.x, own_jets, {**constants, **own_unknowns}, row.data[at])
+            own = self._scaled(region, jnp.concatenate([jnp.ravel(part) for part in parts]))
+            found = jnp.where(mine, own * row.data[at][EMPHASIS] if region.part else own, found)
         return found
 
     def _scaled(self, region: Region, residual: jax.Array) -> jax.Array:
-        return residual.astype(self.ansatz.dtype) * self.ansatz.cast(1 / self.ansatz.scales.residuals[region.name])
+        """A region that is none of the problem's keeps its units."""
+        scale = self.ansatz.scales.residuals[region.name] if region.name else np.ones(1)
+        return residual.astype(self.ansatz.dtype) * self.ansatz.cast(1 / scale)
 
 
 class Objective:
@@ -240,7 +259,7 @@ class Objective:
         for region in ansatz.system.regions:
             form: Any = region
             if isinstance(region, JetRegion):
-                form = (len(region.sites), region.width, pooled or region.operators)
+                form = (region.spans, region.width, pooled or region.operators)
             alike.setdefault(form, []).append(region)
         self.groups = [Group(ansatz, same, [sizes[region.name] for region in same]) for same in alike.values()]
 
@@ -249,6 +268,7 @@ class Objective:
         if family == "block":
             return BLOCK_TILE
         total, most = sum(group.sizes), GPU_TILE if family == "gpu" else self._tile
+        most = max(most // -(-getattr(group.regions[0], "place_count", 1) // _FEW_SITES), 16)
         tiles = 1 if total <= most else 2 * -(-total // (2 * most))
         return min(total, 16 * -(-total // (16 * tiles)))
 
@@ -292,8 +312,24 @@ class Objective:
 
         return self.total(call, of_tile, shared=shared)
 
-    def group_of(self, region: Region) -> Group:
-        return next(group for group in self.groups if region in group.regions)
+
+def packed(x: Any, marks: Mapping[str, Any]) -> Any:
+    """Points of a shape as rows that also hold their normals and their emphasis. Those of a box have neither."""
+    xp = np if isinstance(x, np.ndarray) else jnp
+    normals, emphasis = marks.get(NORMALS, xp.zeros_like(x)), marks.get(EMPHASIS, xp.ones_like(x[:, 0]))
+    return xp.concatenate([x, normals, emphasis[:, None]], 1)
+
+
+def unpacked(rows: jax.Array, coordinates: int) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """The inverse of `packed`. It takes bare points too."""
+    if rows.shape[1] == coordinates:
+        return rows, {NORMALS: jnp.zeros_like(rows), EMPHASIS: jnp.ones(len(rows), rows.dtype)}
+    return rows[:, :coordinates], {NORMALS: rows[:, coordinates:-1], EMPHASIS: rows[:, -1]}
+
+
+def as_state(region: Region, x: Any, marks: Mapping[str, Any]) -> dict[str, Any]:
+    """A region's points, with what belongs to their places."""
+    return {POINTS + region.name: x} | {f"{DATA}{region.name}/{k}": v for k, v in marks.items() if region.part}
 
 
 def _rows_of(arrays: Any, rows: jax.Array) -> Any:

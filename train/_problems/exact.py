@@ -11,11 +11,12 @@ import sympy as sp
 from sympy.core.function import AppliedUndef
 
 from pinnion.runtime import PinnionError
+from pinnion.train._geometry.parts import Part
 
-from .regions import uniform
+from .domain import normal
 from .symbolic import Jet, Translator, compiled, field_uses
 
-_ROUNDING = 1e-10
+_ROUNDING, _POINTS = 1e-10, 256
 
 
 def read_ansatz(given: Any, coordinates: Sequence[str]) -> dict[AppliedUndef, sp.Expr]:
@@ -45,11 +46,13 @@ def _is_plain(field: Any, coordinates: Sequence[str]) -> bool:
     return isinstance(field, AppliedUndef) and len(set(map(str, field.args)) & set(coordinates)) == len(field.args)
 
 
-def is_held(translator: Translator, condition: sp.Expr, name: str) -> bool:
+def is_held(translator: Translator, condition: sp.Expr, name: str, part: Part | None) -> bool:
     """Whether the ansatz meets `condition` whatever the network gives. Raises if it never does.
 
     Rounding is judged against the same condition with no ansatz, and with one that is moved off the boundary.
     """
+    if condition.has(sp.Integral):
+        return False
     ends = dict(zip(translator.coordinates, translator.box.tolist(), strict=True))
 
     def moved(form: sp.Expr) -> sp.Expr:
@@ -60,7 +63,7 @@ def is_held(translator: Translator, condition: sp.Expr, name: str) -> bool:
 
     elsewhere = {field: moved(form) for field, form in translator.ansatz.items()}
     (left, freedom), (plain, _), (near, typical) = (
-        _sizes(dataclasses.replace(translator, ansatz=ansatz), condition)
+        _sizes(dataclasses.replace(translator, ansatz=ansatz), condition, part or translator.part)
         for ansatz in (translator.ansatz, {}, elsewhere)
     )
     if not freedom <= _ROUNDING * typical:
@@ -70,15 +73,17 @@ def is_held(translator: Translator, condition: sp.Expr, name: str) -> bool:
     return True
 
 
-def _sizes(translator: Translator, condition: sp.Expr) -> tuple[float, float]:
+def _sizes(translator: Translator, condition: sp.Expr, part: Part | None) -> tuple[float, float]:
     """The condition's residual where the network gives 0, and its largest slope along what the network gives."""
     whole, random = translator.rewrite(condition), np.random.default_rng(0)
     jets = {jet: sp.Dummy(real=True) for jet in sorted(whole.atoms(Jet), key=sp.default_sort_key)}
     whole = whole.xreplace(jets)
-    evaluate = compiled([*translator.arguments, *jets.values()], [whole, sp.S.Zero, *map(whole.diff, jets.values())])(
-        np
-    )
-    given = [*uniform(random, translator.box, 16).T, *translator.constants.values()]
+    symbols = [*translator.arguments, *normal(*translator.coordinates), *jets.values()]
+    evaluate = compiled(symbols, [whole, sp.S.Zero, *map(whole.diff, jets.values())])(np)
+    x, _, normals = (part or Part()).sample(translator.box, _POINTS, random, gathered=True)
+    given = [*x.T, *translator.constants.values(), *normals.T]
     with np.errstate(all="ignore"):
-        slopes = evaluate(*given, *random.uniform(0.5, 1, (len(jets), 16)))[1:]
-        return np.abs(evaluate(*given, *np.zeros((len(jets), 16)))[0]).max(), np.max([np.abs(s).max() for s in slopes])
+        slopes = evaluate(*given, *random.uniform(0.5, 1, (len(jets), _POINTS)))[1:]
+        return np.abs(evaluate(*given, *np.zeros((len(jets), _POINTS)))[0]).max(), np.max(
+            [np.abs(s).max() for s in slopes]
+        )

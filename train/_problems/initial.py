@@ -10,7 +10,7 @@ import numpy as np
 
 from pinnion.runtime import PinnionError
 
-from .regions import JetRegion, System
+from .regions import VALUES, JetRegion, System
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,12 @@ def initial_value(system: System, axis: int) -> InitialValue:
         terms = " or ".join(region.terms)
         if not isinstance(region, JetRegion) or region.points is not None:
             raise refusal(f"{terms} has points of its own")
+        if region.part and axis in region.part.tied:
+            raise refusal(f"where {terms} holds depends on {name}")
         x = region.uniform(np.random.default_rng(0), 4)
-        stays = all(np.array_equal(site(np, x)[:, axis], x[:, axis]) for site in region.sites)
+        stays = (region.places(x)[..., axis] == x[:, axis]).all()
         if stays and region.box[axis].tolist() == [low, low]:
-            starts.append(dataclasses.replace(region, data={"values": np.zeros((1, region.width))}))
+            starts.append(dataclasses.replace(region, data={**region.data, VALUES: np.zeros((1, region.width))}))
         elif stays and region.box[axis].tolist() == [low, high]:
             order = max([order, *(i[axis] for op in region.operators for i, _ in op if region.role == "equation")])
         else:

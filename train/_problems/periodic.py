@@ -23,7 +23,7 @@ def periodic_conditions(system: System) -> dict[str, list[Region]]:
 
 def _joined(system: System, region: Region, axis: int) -> set[int] | None:
     """The outputs whose values it joins across `axis`; or None if a periodic field need not meet it."""
-    if not isinstance(region, JetRegion) or len(region.sites) != 2:
+    if not isinstance(region, JetRegion) or len(region.sites) != 2 or region.finer:
         return None
     random, constants = np.random.default_rng(0), system.unknowns | system.parameters
     x = region.uniform(random, 4)

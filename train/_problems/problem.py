@@ -1,11 +1,11 @@
-"""Differential equations on a box, written in SymPy."""
+"""Differential equations, written in SymPy."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,27 @@ from sympy.core.function import AppliedUndef
 
 from pinnion.export.program.user_code import blamed
 from pinnion.runtime import PinnionError
-from pinnion.train._arguments import interval, numbers
+from pinnion.train._arguments import numbers
+from pinnion.train._geometry.parts import EmptyPart, Part
 
 from . import exact, scales, symbolic
-from .regions import INTERIOR, Constants, FunctionRegion, JetRegion, Scales, System, as_reals, check_points, named_by
+from .coefficients import find_tables
+from .domain import Normal, On, Side, read_domain
+from .interfaces import Interfaces
+from .placing import check_words, jet_region, part_of
+from .regions import (
+    INTERIOR,
+    VALUES,
+    Constants,
+    FunctionRegion,
+    JetRegion,
+    Region,
+    Scales,
+    System,
+    as_reals,
+    check_points,
+    named_by,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,11 +69,13 @@ class Residual:
 
 
 class Problem(System):
-    """Equations inside a box, with conditions and observations. `print(problem)` shows it as understood.
+    """Equations inside a domain, with conditions and observations. `print(problem)` shows it as understood.
 
     Args:
-        equations, conditions: each is an `sp.Eq`, an expression that equals zero, or a `Residual`. A dict names them.
-        domain: the interval of each coordinate. Their order is that of the columns of all points.
+        equations, conditions: each is an `sp.Eq`, an expression that equals zero, an `On` or a `Residual`. A dict names
+            them.
+        domain: the interval of each coordinate, or a shape for some: `{(x, y): plate, t: (0, 1)}`. Their order is that
+            of the columns of all points.
         unknowns: constants to be found, each with its first guess.
         parameters: known constants that can change after compiling, as the state "parameters/NAME".
         observations: `Observed` values to fit.
@@ -69,7 +88,7 @@ class Problem(System):
         self,
         equations: Any,
         conditions: Any = (),
-        domain: Mapping[sp.Symbol | str, tuple[Any, Any]] | None = None,
+        domain: Mapping[Any, Any] | None = None,
         *,
         unknowns: Mapping[sp.Symbol | str, Any] | None = None,
         parameters: Mapping[sp.Symbol | str, Any] | None = None,
@@ -77,14 +96,8 @@ class Problem(System):
         fields: Sequence[sp.Expr] = (),
         ansatz: Mapping[sp.Expr, sp.Expr] | None = None,
     ) -> None:
-        if not isinstance(domain, Mapping) or not domain:
-            raise PinnionError("A problem needs a domain: an interval for each coordinate, as {x: (0, 1), t: (0, 2)}.")
-        self.coordinates = tuple(map(str, domain))
-        self.box = np.array([interval(ends, str(symbol)) for symbol, ends in domain.items()])
+        self.coordinates, self.box, self.part = read_domain(domain)
         self.unknowns, self.parameters = _constants(unknowns, "unknown"), _constants(parameters, "parameter")
-        constants = self.unknowns | self.parameters
-        _check_distinct([*self.coordinates, *self.unknowns, *self.parameters], "coordinates, unknowns and parameters")
-
         listed = _name(equations, "equation"), _name(conditions, "condition"), _name(observations, "observation")
         if not listed[0] and not listed[2]:
             raise PinnionError("A problem needs at least one equation, or observations to fit.")
@@ -94,79 +107,159 @@ class Problem(System):
                 raise PinnionError(f"{name} must be a train.Observed(expression, points, values), not {given!r:.60}.")
         self._written = {name: given for group in listed for name, given in group}
         expressions = {
-            name: symbolic.expression(given.expression if isinstance(given, Observed) else given, name)
+            name: symbolic.expression(_sympy_of(given), name)
             for name, given in self._written.items()
             if not isinstance(given, Residual)
         }
         self._ansatz = exact.read_ansatz(ansatz, self.coordinates)
-        forms = {f"The ansatz of {field}": form for field, form in self._ansatz.items()}
-        self._check_symbols(expressions | forms)
-        if not all(isinstance(field, AppliedUndef) for field in fields):
-            raise PinnionError(f"`fields` must be fields with their arguments, such as [u(x, y)], not {fields!r:.60}.")
-        found = symbolic.find_fields([*fields, *expressions.values(), *forms.values()], self.coordinates)
-        found = found or {"u": tuple(range(len(self.box)))}
-        self.fields, self.axes = tuple(found), tuple(found.values())
-        observed = [given.values for given in self._written.values() if isinstance(given, Observed)]
-        self.is_complex = any(whole.has(sp.I) for whole in (expressions | forms).values()) or any(
-            np.iscomplexobj(value) for value in [*constants.values(), *observed]
-        )
+        translator = self._read_fields(expressions, fields)
+        symbolic_terms = [[n for n, given in group if not isinstance(given, Residual | Observed)] for group in listed]
+        parts = {name: self._part(translator, name, name in symbolic_terms[0]) for name in self._written}
+        for name, whole in expressions.items():
+            check_words(translator, whole, parts[name], name)
+        inner = [name for name in symbolic_terms[0] if not (part := parts[name]) or not part.is_surface]
+        interfaces = Interfaces(translator, {name: expressions[name] for name in inner})
+        self._translator = translator = interfaces.translator
+        owners = tuple(self.fields.index(name) for name, _ in translator.outputs)
+        self.axes = tuple(translator.fields[name] for name, _ in translator.outputs)
+        self.pieces = owners if len(translator.cuts.pieces) > 1 else ()
+        self._shown = translator.shown() if self._ansatz or self.pieces else super().shown
 
-        translator = symbolic.Translator(self.coordinates, self.box, found, constants, self.is_complex, self._ansatz)
-        self._shown = translator.shown() if self._ansatz else super().shown
-        conditions = [name for name, given in listed[1] if name in expressions and not isinstance(given, Observed)]
         plain = replace(translator, ansatz={})
         self.exact = {
             name: plain.face(plain.components(expressions[name], name))
-            for name in conditions
-            if self._ansatz and exact.is_held(translator, expressions[name], name)
+            for name in symbolic_terms[1]
+            if self._ansatz and exact.is_held(translator, expressions[name], name, parts[name])
         }
-        parts = {name: translator.components(e, name) for name, e in expressions.items() if name not in self.exact}
-        interior = {name: parts[name] for name, given in listed[0] if not isinstance(given, Residual | Observed)}
-        self.regions = [self._jet_region(translator, INTERIOR, "equation", interior, self.box)] if interior else []
+        self._joins: dict[str, tuple[str, str]] = {}  # each interface's conditions and place, as text
+        main = [name for name in inner if parts[name] is None]
+        self.regions = self._inside(interfaces, INTERIOR, main, self.part) if main else []
         for name, given in self._written.items():
             if isinstance(given, Residual):
                 self.regions.append(self._function(name, given, name in dict(listed[0])))
             elif isinstance(given, Observed):
-                self.regions.append(self._observed(translator, name, parts[name], given))
-            elif name not in interior | self.exact:
-                box = translator.face(parts[name])
-                self.regions.append(self._jet_region(translator, name, "condition", {name: parts[name]}, box))
+                self.regions.append(self._observed(name, translator.components(expressions[name], name), given))
+            elif name in inner and name not in main:
+                self.regions += self._inside(interfaces, name, [name], parts[name])
+            elif name not in (*main, *self.exact):
+                self.regions.append(self._condition(name, expressions[name], parts[name]))
+        self.regions += self._interfaces(interfaces, {name: parts[name] for name in inner})
         self._all_terms = (*self.terms, *self.exact)
+        _check_distinct(self._all_terms, "terms")
+        self._find_limits({name: expressions[name] for name in inner})
+
+    def _read_fields(self, expressions: Mapping[str, sp.Expr], fields: Sequence[sp.Expr]) -> symbolic.Translator:
+        written = {**expressions, **{f"The ansatz of {field}": form for field, form in self._ansatz.items()}}
+        tables = find_tables(written.values())
+        names = [*self.coordinates, *self.unknowns, *self.parameters, *tables.values()]
+        _check_distinct(names, "coordinates, unknowns, parameters and tables")
+        self._check_symbols(written)
+        self.parameters |= {name: table._values for table, name in tables.items()}
+        if not all(isinstance(field, AppliedUndef) for field in fields):
+            raise PinnionError(f"`fields` must be fields with their arguments, such as [u(x, y)], not {fields!r:.60}.")
+        found = symbolic.find_fields([*fields, *written.values()], self.coordinates)
+        found, constants = found or {"u": tuple(range(len(self.box)))}, self.unknowns | self.parameters
+        self.fields = tuple(found)
+        observed = [given.values for given in self._written.values() if isinstance(given, Observed)]
+        self.is_complex = any(whole.has(sp.I) for whole in written.values()) or any(
+            np.iscomplexobj(value) for value in [*constants.values(), *observed]
+        )
+        return symbolic.Translator(
+            self.coordinates, self.box, found, constants, self.is_complex, self._ansatz, self.part, tables
+        )
 
     def _check_symbols(self, expressions: Mapping[str, sp.Expr]) -> None:
-        known = {*self.coordinates, *self.unknowns, *self.parameters}
+        used = set()
         for name, whole in expressions.items():
-            if stray := sorted({symbol.name for symbol in whole.free_symbols} - known):
+            used |= (own := {symbol.name for symbol in whole.free_symbols if not isinstance(symbol, Normal | Side)})
+            if stray := sorted(own - {*self.coordinates, *self.unknowns, *self.parameters}):
                 raise PinnionError(
                     f"{name} uses the symbol {stray[0]}, which is in no domain. Add it to `domain`, `unknowns` or "
                     "`parameters`, or put a number in its place."
                 )
-        used = {symbol.name for whole in expressions.values() for symbol in whole.free_symbols}
         for given in self._written.values():
             used |= set(named_by(given.fn, self.unknowns)) if isinstance(given, Residual) else set()
         if unused := sorted(set(self.unknowns) - used):
             raise PinnionError(f"The unknown {unused[0]} is in no equation or condition, so nothing can determine it.")
 
-    def _jet_region(
-        self,
-        translator: symbolic.Translator,
-        name: str,
-        role: Literal["equation", "condition", "observation"],
-        parts: Mapping[str, list[sp.Expr]],
-        box: np.ndarray,
-        observed: tuple[np.ndarray, np.ndarray] | None = None,
-    ) -> JetRegion:
-        what = " or ".join(parts)
-        compiled = translator.compile([part for term in parts.values() for part in term], what, box)
-        terms = {term: len(components) for term, components in parts.items()}
-        points, data = (observed[0], {"values": observed[1]}) if observed else (None, {})
-        region = JetRegion(name=name, role=role, terms=terms, box=box, points=points, data=data, **compiled)
-        corners = box.T if points is None else points
-        for site in region.sites:
-            check_points(site(np, corners), f"{what} ({self._describe(next(iter(parts)))})", self)
-        return region
+    def _part(self, translator: symbolic.Translator, name: str, is_equation: bool) -> Part | None:
+        """None unless the term is an `On`."""
+        return part_of(translator, on, is_equation, name) if isinstance(on := self._written[name], On) else None
 
-    def _observed(self, translator: symbolic.Translator, name: str, parts: list[sp.Expr], given: Observed) -> JetRegion:
+    def _region(self, parts: Mapping[str, list[sp.Expr]], **place: Any) -> JetRegion:
+        what = f"{' or '.join(parts)} ({self._describe(next(iter(parts)))})"
+        return jet_region(self, self._translator, parts, what, **{"data": {}} | place)
+
+    def _inside(self, interfaces: Interfaces, name: str, terms: Sequence[str], part: Part | None) -> list[Region]:
+        """The regions of equations that hold in `part`: one for each piece."""
+        found, cuts = list[Region](), self._translator.cuts
+        for piece in range(len(cuts.pieces)):
+            own = replace(self._translator, piece=piece)
+            parts = {term: own.components(interfaces.equations[term], term) for term in terms}
+            place = interfaces.place_of(piece, part)._asdict() | {"name": name + f"/{len(found) + 1}" * bool(found)}
+            try:
+                region = self._region(parts, role="equation", **place)
+            except EmptyPart:
+                if found or piece + 1 < len(cuts.pieces):
+                    continue
+                raise
+            found.append(replace(region, within=self._translator.indicator(piece) if name == INTERIOR else None))
+        return found
+
+    def _condition(self, name: str, whole: sp.Expr, part: Part | None) -> JetRegion:
+        components = self._translator.components(whole, name)
+        box, part = self._translator.face(components), part or self.part
+        if part and part is not self.part:
+            box[part.tied] = self.box[part.tied]
+        elif part and not np.ptp(box[part.tied], axis=1).any():
+            part = None
+        return self._region({name: components}, name=name, role="condition", box=box, part=part)
+
+    def _interfaces(self, interfaces: Interfaces, equations: Mapping[str, Part | None]) -> list[Region]:
+        found = list[Region]()
+        for crossing, (box, part), where in interfaces.crossings:
+            conditions = []
+            for term, limited in equations.items():
+                if limited is None or limited.holds((part or Part()).sample(box, 64, np.random.default_rng(0)).x).all():
+                    conditions += crossing.conditions(interfaces.equations[term], term)
+            if conditions:
+                name = f"interface_{len(found) + 1}" if len(interfaces.crossings) > 1 else "interface"
+                self._joins[name] = ", ".join(map(crossing.describe, conditions)), where
+                components = [part for each in conditions for part in self._translator.real_parts(each, name)]
+                found.append(self._region({name: components}, name=name, role="condition", box=box, part=part))
+        return found
+
+    def _find_limits(self, equations: Mapping[str, sp.Expr]) -> None:
+        """A field that is only in equations with regions of their own has no meaning outside those."""
+        self.limits, uses = {}, {name: {use.name for use in symbolic.field_uses(e)} for name, e in equations.items()}
+        for at, (field, _) in enumerate(self._translator.outputs):
+            terms = {name for name in equations if field in uses[name]}
+            if terms and all(isinstance(self._written[name], On) for name in terms):
+                self.limits[at] = [region for region in self.regions if terms & set(region.terms)]
+        if self.limits:
+            x = self.values().uniform(np.random.default_rng(0), 4096)
+            if len(bare := x[~self.governed(x).any(1)]):
+                place = ", ".join(
+                    f"{name} = {value:.3g}" for name, value in zip(self.coordinates, bare[0], strict=True)
+                )
+                raise PinnionError(f"No equation holds around {place}. Add one there, or make the domain smaller.")
+
+    def integrand(self, written: Any, on: On) -> tuple[JetRegion, Part]:
+        """A region whose first residuals are an expression's real parts, and where `on` says to integrate it."""
+        whole, what, translator = sp.sympify(written, strict=True), "The integrand", self._translator
+        self._check_symbols({what: sp.Tuple(whole, *map(sp.Symbol, self.unknowns))})
+        for use in symbolic.field_uses(whole):
+            if len(use.args) != len(translator.fields.get(use.name, [None] * (len(use.args) + 1))):
+                fields = ", ".join(str(translator.field(name)) for name in self.fields)
+                raise PinnionError(f"{what} holds {use}, but the solution's fields are {fields}.")
+        check_words(translator, whole, part := part_of(translator, on, on.name is None, what), what)
+        found = translator.rewrite(whole)
+        components = [*found.as_real_imag()] if self.is_complex or whole.has(sp.I) else [found, sp.S.Zero]
+        components += translator.components(translator.field(self.fields[0]), what)  # so that it holds some field
+        place: dict[str, Any] = {"name": "", "role": "observation", "box": self.box, "part": part, "data": {}}
+        return jet_region(self, translator, {"": components}, what, **place), part
+
+    def _observed(self, name: str, parts: list[sp.Expr], given: Observed) -> JetRegion:
         values = numbers(given.values, f"The values of {name}")
         if values.ndim > 1:
             raise PinnionError(
@@ -188,10 +281,13 @@ class Problem(System):
                     f"{name} has {len(values)} values, but its {key} has shape {column.shape}. Give 1-D arrays of the "
                     "same length."
                 )
-        filled = [columns.get(key, ends.mean()) for key, ends in zip(self.coordinates, self.box, strict=True)]
+        middle = self.values().uniform(np.random.default_rng(0), 1)[0] if self.part else self.box.mean(1)
+        filled = [columns.get(key, place) for key, place in zip(self.coordinates, middle, strict=True)]
         points = check_points(np.stack([np.broadcast_to(column, values.shape) for column in filled], 1), name, self)
         reals = np.stack([values.real, values.imag], 1)[:, : len(parts)]
-        return self._jet_region(translator, name, "observation", {name: parts}, self.box, (points, reals))
+        return self._region(
+            {name: parts}, name=name, role="observation", box=self.box, points=points, data={VALUES: reals}
+        )
 
     def _function(self, name: str, given: Residual, is_equation: bool) -> FunctionRegion:
         points = check_points(given.points, name, self)
@@ -249,30 +345,51 @@ class Problem(System):
         return self._shown(x, outputs, constants)
 
     def present(self, outputs: jax.Array) -> jax.Array | dict[str, jax.Array]:
-        values = self._fields(outputs)
-        return values[..., 0] if len(self.fields) == 1 else {name: values[..., i] for i, name in enumerate(self.fields)}
+        values, names = self._fields(outputs), [name for name, _ in self._translator.outputs]
+        return (
+            values[..., 0] if len(self.fields) == 1 else {name: values[..., names.index(name)] for name in self.fields}
+        )
 
     def _describe(self, term: str) -> str:
+        if term not in self._written:
+            return self._joins[term][0]
         given = self._written[term]
         if isinstance(given, Residual):
             return f"a function, at {len(given.points)} points"
         if isinstance(given, Observed):
             return f"{given.expression} = {np.size(given.values)} observed values"
+        given = _sympy_of(given)
         return f"{given.lhs} = {given.rhs}" if isinstance(given, sp.Eq) else f"{given} = 0"
+
+    def _places(self, term: str, region: Region) -> list[str]:
+        box, shaped = self.box if region.role == "equation" else region.box, self.part.axes if self.part else ()
+        places = [
+            f"{name} = {low:g}" if low == high else f"{low:g} <= {name} <= {high:g}"
+            for axis, (name, (low, high)) in enumerate(zip(self.coordinates, box, strict=True))
+            if axis not in shaped or low == high
+        ]
+        if isinstance(on := self._written.get(term), On):
+            assert region.part
+            kind = "the boundary" if region.part.is_surface else "the region" if on.name else "the domain"
+            return [kind + f" {on.name!r}" * bool(on.name) + f" where {on.where}" * (on.where is not None), *places]
+        return [*filter(None, self._joins.get(term, ("", ""))[1:]), *places]
 
     def __str__(self) -> str:
         lines = []
-        for region in self.regions:
-            places = [
-                f"{name} = {low:g}" if low == high else f"{low:g} <= {name} <= {high:g}"
-                for name, (low, high) in zip(self.coordinates, region.box, strict=True)
-                if region.points is None
-            ]
-            lines += [
-                f"{term}: {self._describe(term)}{'  for ' * bool(places)}{', '.join(places)}" for term in region.terms
-            ]
+        for term in self.terms[: len(self.terms) - len(self.exact)]:
+            region = next(region for region in self.regions if term in region.terms)
+            places = self._places(term, region) if region.points is None else []
+            lines.append(f"{term}: {self._describe(term)}{'  for ' * bool(places)}{', '.join(places)}")
+        if self.part:
+            lines.append(
+                f"domain: ({', '.join(self.coordinates[axis] for axis in self.part.axes)}) in {self.part.shape}"
+            )
         lines += [f"{term}: {self._describe(term)}  held by the ansatz" for term in self.exact]
         return "\n".join(lines + [f"ansatz: {field} -> {form}" for field, form in self._ansatz.items()])
+
+
+def _sympy_of(given: Any) -> Any:
+    return given.expression if isinstance(given, Observed) else given.equation if isinstance(given, On) else given
 
 
 def _name(given: Any, kind: str) -> list[tuple[str, Any]]:

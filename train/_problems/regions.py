@@ -18,6 +18,8 @@ import numpy as np
 
 from pinnion.runtime import PinnionError
 from pinnion.train._arguments import numbers
+from pinnion.train._geometry.parts import Part
+from pinnion.train._geometry.shapes import PointSet
 
 from .derivatives import Index
 
@@ -26,6 +28,7 @@ Jets = Sequence[Mapping[Operator, Any]]  # for each site, each operator applied 
 Constants = Mapping[str, Any]  # the unknowns and parameters, by name
 
 INTERIOR = "interior"  # the region that the equations share
+VALUES, NORMALS, EMPHASIS = "values", "normals", "weights"  # among the data of a `JetRegion`
 
 
 def uniform(random: np.random.Generator, box: np.ndarray, n: int) -> np.ndarray:
@@ -43,21 +46,56 @@ def of_constant(operator: Operator) -> float:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Region:
-    """A set of points, and the terms that hold on it. Points are drawn from `box` unless `points` gives them."""
+    """A set of points, and the terms that hold on it. Points are drawn from `box` unless `points` gives them.
+
+    A region that is only a `part` of its box has each point's normal and `Part.emphasis` among its data.
+    """
 
     name: str
     role: Literal["equation", "condition", "observation"]
     terms: Mapping[str, int]  # how many real residuals each term has at a point
     box: np.ndarray  # (coordinates, 2); both ends are equal for a coordinate that is fixed
+    part: Part | None = None
     points: np.ndarray | None = None
-    data: Mapping[str, np.ndarray]  # a row for each point
+    data: Mapping[str, np.ndarray]  # a row for each point, or one for all
 
     @property
     def width(self) -> int:
         return sum(self.terms.values())
 
+    @property
+    def is_interior(self) -> bool:
+        """Whether it holds equations, at points that it was not given, and is no boundary."""
+        return self.role == "equation" and self.points is None and not (self.part and self.part.is_surface)
+
+    @property
+    def order(self) -> int:
+        """Of its highest derivative, as far as is known."""
+        return 0
+
     def uniform(self, random: np.random.Generator, n: int) -> np.ndarray:
-        return uniform(random, self.box, n)
+        return self.sample(random, n)[0]
+
+    def sample(
+        self, random: np.random.Generator, n: int, box: np.ndarray | None = None, gathered: bool = False
+    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Fresh points, and the data that belongs to their places."""
+        box = self.box if box is None else box
+        if self.part is None:
+            return uniform(random, box, n), {}
+        return (points := self.part.sample(box, n, random, gathered)).x, self.marks(points)
+
+    def marks(self, points: PointSet) -> dict[str, np.ndarray]:
+        if self.part is None:
+            return {}
+        emphasis = self.part.emphasis(points.x, self.order) if self.is_interior else np.ones(len(points.x))
+        return {NORMALS: points.normals, EMPHASIS: emphasis}
+
+    def holds(self, x: np.ndarray) -> np.ndarray:
+        """Which of the points `x` are in it, if it is no surface."""
+        slack = 1e-6 * np.ptp(self.box, axis=1)
+        inside = ((self.box[:, 0] - slack <= x) & (x <= self.box[:, 1] + slack)).all(1)
+        return inside & self.part.holds(x) if self.part else inside
 
     def box_within(self, whole: np.ndarray, moved: Any) -> Any:
         """Its box, when the ends of the `whole` domain are `moved`."""
@@ -72,6 +110,7 @@ class JetRegion(Region):
     """Terms whose derivatives are known beforehand, so that they can be pushed through the network together.
 
     A site is a place where the fields are evaluated: the point itself, or the far side for a periodic condition.
+    Within an integral it is a place for each node, and its points and its jets have a first axis for those.
     `residual(xp, x, jets, constants, data)` gives a list of arrays, `width` numbers in all for each point;
     `xp` is `numpy` or `jax.numpy`.
     """
@@ -79,6 +118,29 @@ class JetRegion(Region):
     operators: tuple[Operator, ...]
     sites: tuple[Callable[[ModuleType, Any], Any], ...]  # (xp, points) -> points
     residual: Callable[[ModuleType, Any, Jets, Constants, Mapping[str, Any]], Sequence[Any]]
+    finer: JetRegion | None = None  # the same, with more nodes for its integrals
+    within: Callable[[jax.Array], Any] | None = None  # which points are in it, if it has the problem's main equations
+
+    @property
+    def order(self) -> int:
+        return max(sum(index) for operator in self.operators for index, _ in operator)
+
+    @functools.cached_property
+    def spans(self) -> tuple[tuple[int, int], ...]:
+        """Where each site begins among the `places`, and how many nodes it has: 0 outside an integral."""
+        nodes = [len(found) * (found.ndim == 3) for found in (site(np, self.box[:, :1].T) for site in self.sites)]
+        return tuple(zip(np.cumsum([0, *np.maximum(nodes, 1)]).tolist(), nodes, strict=False))
+
+    @property
+    def place_count(self) -> int:
+        return sum(max(nodes, 1) for _, nodes in self.spans)
+
+    def places(self, x: np.ndarray) -> np.ndarray:
+        """Everywhere that the fields are evaluated for the points `x`: (places, points, coordinates)."""
+        return np.concatenate([site(np, x).reshape(-1, *x.shape) for site in self.sites])
+
+    def by_site(self, at_places: Any) -> list[Any]:
+        return [at_places[first : first + nodes] if nodes else at_places[first] for first, nodes in self.spans]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -100,7 +162,7 @@ class Scales:
 class System(abc.ABC):
     """What networks, samplers and optimisers know of a `Problem` or an `ODE`.
 
-    A complex field is two real outputs, side by side.
+    A complex field is two real outputs, side by side. Interfaces cut a field into pieces, each with outputs of its own.
     """
 
     coordinates: tuple[str, ...]
@@ -108,7 +170,10 @@ class System(abc.ABC):
     unknowns: dict[str, np.ndarray]
     parameters: dict[str, np.ndarray]
     box: np.ndarray  # the two ends of each coordinate
-    axes: tuple[tuple[int, ...], ...]  # for each scalar field, the coordinates that it depends on
+    part: Part | None = None  # the domain, if a shape makes it less than the box
+    axes: tuple[tuple[int, ...], ...]  # for each scalar field or piece of one, the coordinates that it depends on
+    pieces: tuple[int, ...] = ()  # which field each is of, if there are interfaces
+    limits: Mapping[int, Sequence[Region]] = MappingProxyType({})  # for those that only equations in regions hold
     is_complex: bool
     regions: list[Region]
     held: Sequence[JetRegion] = ()  # initial conditions that need no training: the outputs start at their offsets
@@ -118,12 +183,24 @@ class System(abc.ABC):
     @property
     def terms(self) -> tuple[str, ...]:
         """The names of the residual terms, as losses and weights use them."""
-        return self._all_terms or tuple(name for region in self.regions for name in region.terms)
+        return self._all_terms or tuple(dict.fromkeys(name for region in self.regions for name in region.terms))
+
+    @property
+    def is_box(self) -> bool:
+        """Whether it has no shape, no interface and no term that is limited to a part of its box."""
+        return not (self.part or self.pieces or any(region.part for region in self.regions))
 
     @property
     def outputs(self) -> int:
         """How many real numbers the network gives at a point."""
         return len(self.axes) * (1 + self.is_complex)
+
+    def governed(self, x: np.ndarray) -> np.ndarray:
+        """For each point and output, whether an equation says anything of it there."""
+        found = np.ones((len(x), len(self.axes)), bool)
+        for at, regions in self.limits.items():
+            found[:, at] = np.any([region.holds(x) for region in regions], 0)
+        return np.repeat(found, 1 + self.is_complex, 1)
 
     def within(self, box: np.ndarray) -> Self:
         """The same terms, on a part of the domain."""
@@ -138,7 +215,7 @@ class System(abc.ABC):
         return rest
 
     def shown(self, x: jax.Array, outputs: jax.Array, constants: Constants) -> jax.Array:
-        """The fields' real parts, from the outputs at the points `x`."""
+        """The fields' real parts, from the outputs at the points `x`. Each piece shows the whole of its field."""
         return outputs
 
     def values(self) -> JetRegion:
@@ -155,6 +232,7 @@ class System(abc.ABC):
             role="observation",
             terms={"": self.outputs},
             box=self.box,
+            part=self.part,
             data={},
             operators=(value,),
             sites=tuple(functools.partial(self._seen_by, axes) for axes in kinds),
@@ -223,4 +301,7 @@ def check_points(points: Any, what: str, system: System) -> np.ndarray:
                 f"{what} is outside the domain: it has {name} = {outside[0]:g}, but {name} runs from {low:g} to "
                 f"{high:g}. Move it, or widen the domain."
             )
+    if system.part and len(outside := found[~system.part.holds(found)]):
+        place = ", ".join(f"{system.coordinates[axis]} = {outside[0, axis]:g}" for axis in system.part.axes)
+        raise PinnionError(f"{what} is outside the domain: {place} is not in its shape. Move it, or change the shape.")
     return found

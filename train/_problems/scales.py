@@ -24,13 +24,16 @@ Probe = Callable[[np.ndarray, np.ndarray], np.ndarray]  # (offset, amplitude) ->
 
 
 def estimate(system: System) -> Scales:
-    probes = {region: _probe(system, region) for region in system.regions}
+    probes = {region: probe(system, region) for region in system.regions}
     parts = 1 + system.is_complex
     fields = np.repeat(np.eye(len(system.axes)), parts, axis=1)  # which outputs are each field's
+    owners = np.array(system.pieces or range(len(fields)))  # the pieces of a field share its offset and amplitude
+    same_field = owners[:, None] == owners
     with np.errstate(all="ignore"):
-        offset = _offsets(system, probes)
-        amplitude = _amplitudes(probes, offset, fields) @ fields
-        residuals = {region.name: _residual_scale(probe, offset, amplitude) for region, probe in probes.items()}
+        offset = _offsets(system, probes, np.kron(same_field, np.eye(parts)))
+        amplitude = _amplitudes(probes, offset, fields, owners)
+        amplitude = (same_field * amplitude).max(1) @ fields
+        residuals = {region.name: _residual_scale(own, offset, amplitude) for region, own in probes.items()}
     return Scales(offset, amplitude, residuals)
 
 
@@ -38,7 +41,7 @@ def around(system: System, offset: np.ndarray, amplitude: np.ndarray) -> Scales:
     """For fields whose sizes are known."""
     with np.errstate(all="ignore"):
         return Scales(
-            offset, amplitude, {r.name: _residual_scale(_probe(system, r), offset, amplitude) for r in system.regions}
+            offset, amplitude, {r.name: _residual_scale(probe(system, r), offset, amplitude) for r in system.regions}
         )
 
 
@@ -47,7 +50,7 @@ def off_singular_faces(system: System, region: Region, scales: Scales, x: np.nda
 
     def has_values(box: np.ndarray) -> bool:
         with np.errstate(all="ignore"):
-            found = _probe(system, dataclasses.replace(region, box=box))(scales.offset, scales.amplitude)
+            found = probe(system, dataclasses.replace(region, box=box))(scales.offset, scales.amplitude)
         return bool(np.isfinite(found).all(1).any())
 
     x, lengths = x.copy(), np.ptp(region.box, axis=1)
@@ -59,16 +62,16 @@ def off_singular_faces(system: System, region: Region, scales: Scales, x: np.nda
     return x
 
 
-def _probe(system: System, region: Region) -> Probe:
+def probe(system: System, region: Region) -> Probe:
     """Residuals for fields that are `offset + amplitude * sin(k . x + phase)`, with another k at each point."""
     random = np.random.default_rng(0)
     size, outputs = len(system.box), system.outputs
     if region.points is None:
-        rows, x = np.zeros(SAMPLES, int), region.uniform(random, SAMPLES)
+        rows, (x, marks) = np.zeros(SAMPLES, int), region.sample(random, SAMPLES)
     else:
         rows = np.linspace(0, len(region.points) - 1, SAMPLES).round().astype(int)
-        x = region.points[rows]
-    data = {key: column[rows] for key, column in region.data.items()}
+        x, marks = region.points[rows], {}
+    data = {key: column[rows] for key, column in region.data.items()} | marks
     k = random.uniform(2, 4, (SAMPLES, outputs, size)) * random.choice([-1, 1], (SAMPLES, outputs, size))
     k /= np.ptp(system.box, axis=1)
     phase = random.uniform(0, 2 * np.pi, (SAMPLES, outputs)) - k @ system.box.mean(1)
@@ -91,7 +94,7 @@ def _probe(system: System, region: Region) -> Probe:
         return call
 
     assert isinstance(region, JetRegion)
-    angles = [np.einsum("nod,nd->no", k, site(np, x)) + phase for site in region.sites]
+    angles = [np.einsum("nod,...nd->...no", k, site(np, x)) + phase for site in region.sites]
     waves = [
         {
             operator: sum(c * np.prod(k**index, -1) * np.sin(angle + sum(index) * np.pi / 2) for index, c in operator)
@@ -115,7 +118,7 @@ def _rms(values: np.ndarray) -> float:
     return float(np.sqrt(np.mean(values**2)))
 
 
-def _offsets(system: System, probes: dict[Region, Probe]) -> np.ndarray:
+def _offsets(system: System, probes: dict[Region, Probe], shared: np.ndarray) -> np.ndarray:
     """For each output, the mean of the values asked for by the conditions that are linear in it and hold no other."""
     zero, units = np.zeros(system.outputs), np.eye(system.outputs)
     asked: list[list[float]] = [[] for _ in units]
@@ -131,10 +134,11 @@ def _offsets(system: System, probes: dict[Region, Probe]) -> np.ndarray:
                 slope, again = slopes[held[0], :, column], probe(-2 * step * units[held[0]], zero)[:, column]
                 if np.allclose((base[:, column] - again) / (2 * step), slope, rtol=1e-3, atol=0):
                     asked[held[0]].append(-(slope @ base[:, column]) / (slope @ slope))
+    asked = [[value for output in np.flatnonzero(row) for value in asked[output]] for row in shared]
     return np.array([np.mean(values) if values else 0.0 for values in asked])
 
 
-def _amplitudes(probes: dict[Region, Probe], offset: np.ndarray, fields: np.ndarray) -> np.ndarray:
+def _amplitudes(probes: dict[Region, Probe], offset: np.ndarray, fields: np.ndarray, owners: np.ndarray) -> np.ndarray:
     """Fields that a term drives directly come first, and then those that they drive in turn."""
     units, found = np.eye(len(fields)), np.zeros(len(fields))
     columns, noise = [], []
@@ -155,7 +159,7 @@ def _amplitudes(probes: dict[Region, Probe], offset: np.ndarray, fields: np.ndar
             base = fn(found)
             for f in held:
                 if not found[f] and _rms(base) > floor and (size := _balance(fn, found, units[f], base)):
-                    (alone if len(held) == 1 else coupled).setdefault(f, []).append(size)
+                    (alone if len(set(owners[held])) == 1 else coupled).setdefault(f, []).append(size)
         # A weak coupling would ask for a huge amplitude, so there the smallest is believed.
         sizes = {f: max(v) for f, v in alone.items()} or {f: min(v) for f, v in coupled.items()}
         if not sizes:

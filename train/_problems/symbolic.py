@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import ModuleType
@@ -16,12 +16,18 @@ import sympy as sp
 from sympy.core.function import AppliedUndef
 
 from pinnion.runtime import PinnionError
+from pinnion.train._geometry.parts import Part
+from pinnion.train._geometry.shapes import PointSet
 
-from .coefficients import Known, known, warn_beyond_grid
+from .coefficients import Known, Table, known, side, warn_beyond_grid
 from .derivatives import Index, closure
-from .regions import Constants, Jets, Operator, derivative
+from .domain import Normal, Side
+from .integrals import NODES, Mean, Rule, as_mean, depth
+from .regions import NORMALS, VALUES, Constants, Jets, Operator, derivative
 
 Site = tuple[sp.Expr, ...]  # every coordinate of a place where fields are evaluated
+
+SWITCHES = (sp.Lt, sp.Le, sp.Gt, sp.Ge, sp.Heaviside, sp.sign, sp.DiracDelta)
 
 _SUBS = "For a derivative on a boundary, u(1, t).diff(x) is 0; write u(x, t).diff(x).subs(x, 1)."
 
@@ -67,8 +73,6 @@ def expression(written: Any, name: str) -> sp.Expr:
         raise PinnionError(
             f"{name}, {found} = 0, holds no field. Use a function such as u = sp.Function('u') in it. {_SUBS}"
         )
-    if found.has(sp.Integral):
-        raise PinnionError(f"{name} holds an integral. Write it with a quadrature rule, in a train.Residual.")
     return found
 
 
@@ -99,6 +103,26 @@ def find_fields(expressions: Sequence[sp.Expr], coordinates: Sequence[str]) -> d
     return fields
 
 
+def level_of(switch: sp.Basic) -> sp.Expr:
+    """What changes its sign where one of the `SWITCHES` switches."""
+    return switch.args[0] - switch.args[1] if switch.is_Relational else switch.args[0]
+
+
+@dataclass(frozen=True)
+class Cuts:
+    """The pieces into which interfaces cut a domain. Without any, it is one piece."""
+
+    levels: Sequence[sp.Expr] = ()  # for each interface, what is negative on one side and positive on the other
+    axes: Sequence[frozenset[int]] = ()  # and the coordinates of that
+    pieces: Sequence[tuple[bool, ...]] = ((),)  # for each, whether it is on the positive side of each interface
+    signs: Sequence[Mapping[sp.Expr, int]] = ({},)  # and the signs of the levels that have only one there
+
+    def seen_by(self, axes: Sequence[int], piece: int) -> tuple[tuple[sp.Expr, bool], ...]:
+        """A field is cut only by the interfaces whose coordinates it has."""
+        sides = zip(self.levels, self.pieces[piece], self.axes, strict=True)
+        return tuple((level, is_above) for level, is_above, own in sides if own <= set(axes))
+
+
 @dataclass(frozen=True)
 class Translator:
     """Rewrites expressions in real symbols and `Jet`s, and compiles them."""
@@ -109,6 +133,18 @@ class Translator:
     constants: Mapping[str, np.ndarray]
     is_complex: bool
     ansatz: Mapping[AppliedUndef, sp.Expr]
+    part: Part | None = None
+    tables: Mapping[Table, str] = dataclasses.field(default_factory=dict)
+    cuts: Cuts = dataclasses.field(default_factory=Cuts)
+    piece: int | None = None  # that in which the expressions are meant, if only one
+
+    @functools.cached_property
+    def outputs(self) -> list[tuple[str, tuple[tuple[sp.Expr, bool], ...]]]:
+        """Each field, once for each of its pieces."""
+        pieces = range(len(self.cuts.pieces))
+        return list(
+            dict.fromkeys((name, self.cuts.seen_by(axes, k)) for name, axes in self.fields.items() for k in pieces)
+        )
 
     @property
     def symbols(self) -> list[sp.Symbol]:
@@ -120,27 +156,41 @@ class Translator:
 
     def components(self, whole: sp.Expr, name: str) -> list[sp.Expr]:
         """The expression with every derivative carried out: itself, or its real and imaginary parts."""
-        found = self.rewrite(whole)
+        return self.real_parts(self.rewrite(whole), name)
+
+    def real_parts(self, found: sp.Expr, name: str) -> list[sp.Expr]:
+        """As `components`, for what is already rewritten."""
         if found.has(sp.nan, sp.zoo) or found in (sp.oo, -sp.oo):
             raise PinnionError(f"{name} is not finite: SymPy has made it {found}. Look for a division by zero.")
         if not found.atoms(Jet):
             raise PinnionError(f"{name} holds no field once its derivatives are carried out. Check their variables.")
-        if found.has(sp.DiracDelta) or self._jumps_under_derivative(found):
-            warnings.warn(
-                f"{name} seems to differentiate a coefficient that jumps, which loses the flux across the interface. "
-                "Make the flux a field q of its own: sp.Eq(q(x), -k * u(x).diff(x)), and differentiate q.",
-                stacklevel=2,
+        # The second derivative of |u| has a delta, which is nothing in a product such as u |u|.
+        found = found.replace(lambda node: isinstance(node, sp.DiracDelta) and node.has(Jet), lambda _: sp.S.Zero)
+        if found.has(sp.DiracDelta):
+            raise PinnionError(
+                f"{name} holds a DiracDelta, or differentiates a jump, where that can be no interface. Only an "
+                "equation may do so, and not inside .subs(). Write an impulse or a load as a source in the equation."
             )
-            found = found.replace(sp.DiracDelta, lambda *_: sp.S.Zero)
         return list(found.as_real_imag()) if self.is_complex else [found]
 
     def rewrite(self, node: Any) -> Any:
+        if isinstance(node, Normal):
+            return node
+        if isinstance(node, Side):
+            assert self.part and self.part.shape
+            return side(self.part.shape, node.region)(*(self.symbols[axis] for axis in self.part.axes))
         if isinstance(node, sp.Symbol) and not isinstance(node, sp.Dummy):
             return self._symbol(node.name)
         if isinstance(node, sp.Dummy):
             return sp.Symbol(f"_{node.dummy_index}", real=True)
         if not node.args:
             return node
+        if self.piece is not None and isinstance(node, SWITCHES):
+            if sign := self.cuts.signs[self.piece].get(level_of(node)):
+                return node.func(sign, 0) if node.is_Relational else node.func(sign, *node.args[1:])
+        if isinstance(node, sp.Integral):
+            inner, *limits = map(replace(self, piece=None).rewrite, node.args)
+            return as_mean(node, inner, limits, self.constants, self.is_complex)
         if isinstance(node, sp.Derivative):
             inner, along = self.rewrite(node.expr), [(self.rewrite(v), n) for v, n in node.variable_count]
             # The chain rule for a known function of a field leaves a derivative along that field.
@@ -149,34 +199,69 @@ class Translator:
             return found.xreplace({dummy: v for v, dummy in plain.items()})
         if isinstance(node, sp.Subs):
             places = {self.rewrite(v): self.rewrite(p) for v, p in zip(node.variables, node.point, strict=True)}
-            return self.rewrite(node.expr).subs(places, simultaneous=True)
+            return replace(self, piece=None).rewrite(node.expr).subs(places, simultaneous=True)
         if isinstance(node, sp.Sum | sp.Product) and not (done := node.doit(deep=False)).has(type(node)):
             return self.rewrite(done)
         arguments = [self.rewrite(argument) for argument in node.args]
         if not isinstance(node, AppliedUndef):
             return node.func(*arguments)
-        if hasattr(node, "_imp_"):
+        if table := getattr(node, "table", None):
             warn_beyond_grid(node, self.coordinates, self.box)
+            return table._at(self._symbol(self.tables[table]) if table in self.tables else None, arguments)
+        if hasattr(node, "_imp_"):
             return known(node.func, len(arguments))(*arguments)
-        for field, form in self.ansatz.items():
-            if field.name == node.name:
-                places = dict(zip(map(self.rewrite, field.args), arguments, strict=True))
-                return replace(self, ansatz={}).rewrite(form).xreplace(places)
-        first = list(self.fields).index(node.name) * (1 + self.is_complex)
-        real, imaginary = (_jet(first + i, self.fields[node.name], (0,) * len(self.box))(*arguments) for i in (0, 1))
+        axes = self.fields[node.name]
+        is_here = arguments == [self.symbols[axis] for axis in axes]
+        for use, form in self.ansatz.items():
+            if use.name == node.name:
+                places = dict(zip(map(self.rewrite, use.args), arguments, strict=True))
+                return replace(self, ansatz={}, piece=self.piece if is_here else None).rewrite(form).xreplace(places)
+        real, imaginary = (self._output(node.name, part, arguments, is_here) for part in (0, 1))
         return real + sp.I * imaginary if self.is_complex else real
+
+    def _output(self, name: str, part: int, arguments: Sequence[sp.Expr], is_here: bool) -> sp.Expr:
+        """A field's real or imaginary part, from the piece that its place is in."""
+        axes, zero = self.fields[name], (0,) * len(self.box)
+        jets = {
+            sides: _jet(at * (1 + self.is_complex) + part, axes, zero)(*arguments)
+            for at, (own, sides) in enumerate(self.outputs)
+            if own == name
+        }
+        if len(jets) == 1 or (is_here and self.piece is not None):
+            return jets[self.cuts.seen_by(axes, self.piece or 0)]
+        places = {self.symbols[axis]: argument for axis, argument in zip(axes, arguments, strict=True)}
+        *others, last = [(jet, self.condition(sides).xreplace(places)) for sides, jet in jets.items()]
+        return sp.Piecewise(*others, (last[0], True))
+
+    def condition(self, sides: Sequence[tuple[sp.Expr, bool]]) -> sp.Basic:
+        """That of being on these sides of interfaces."""
+        return sp.And(*((sp.Gt if is_above else sp.Le)(self.rewrite(level), 0) for level, is_above in sides))
+
+    def in_real_symbols(self, written: sp.Basic) -> sp.Basic:
+        return written.xreplace({s: self._symbol(s.name) for s in written.atoms(sp.Symbol) if type(s) is sp.Symbol})
+
+    def numeric(self, written: sp.Basic) -> Callable[[PointSet], np.ndarray]:
+        """Of an expression or a condition that holds only coordinates, the normal and regions."""
+        symbols = sorted(written.free_symbols, key=sp.default_sort_key)
+        evaluate = compiled(symbols, [written])(np)
+
+        def value(symbol: sp.Symbol, points: PointSet) -> np.ndarray:
+            if isinstance(symbol, Side):
+                assert self.part and self.part.shape
+                return 2.0 * self.part.shape.contains(points.x[:, self.part.axes], symbol.region) - 1
+            if isinstance(symbol, Normal):
+                return points.normals[:, self.coordinates.index(symbol.coordinate)]
+            return points.x[:, self.coordinates.index(symbol.name)]
+
+        return lambda points: np.broadcast_to(evaluate(*(value(s, points) for s in symbols))[0], len(points.x))
+
+    def axes_of(self, written: sp.Basic) -> frozenset[int]:
+        """The coordinates along which it varies."""
+        named = {at for at, name in enumerate(self.coordinates) if name in map(str, written.free_symbols)}
+        return frozenset(named | set(self.part.axes if self.part and written.has(Side, Normal) else ()))
 
     def _symbol(self, name: str) -> sp.Symbol:
         return sp.Symbol(name, real=None if np.iscomplexobj(self.constants.get(name, 0)) else True)
-
-    def _jumps_under_derivative(self, found: sp.Expr) -> bool:
-        """SymPy has already turned (k u')' into k u'', so a jump beside a second derivative is the only trace."""
-        jumps = (sp.Piecewise, sp.Heaviside, sp.sign)
-        if not found.has(*jumps):
-            return False
-        plain = {jet: sp.Dummy(real=True) for jet in found.atoms(Jet)}
-        flat = found.xreplace(plain)
-        return any(sum(jet.index) > 1 and flat.diff(symbol).has(*jumps) for jet, symbol in plain.items())
 
     def site(self, jet: Jet) -> Site:
         """A field is evaluated at the middle of any coordinate that it does not depend on."""
@@ -196,10 +281,13 @@ class Translator:
                 box[axis] = min(fixed, default=box[axis].mean())
         return box
 
-    def compile(self, components: Sequence[sp.Expr], name: str, box: np.ndarray) -> dict[str, Any]:
-        """The `operators`, `sites` and `residual` of a `JetRegion` on `box`."""
+    def compile(
+        self, components: Sequence[sp.Expr], name: str, box: np.ndarray, rule: Rule | None = None
+    ) -> dict[str, Any]:
+        """The `operators`, `sites` and `residual` of a `JetRegion` on `box`. Integrals need a `rule`."""
         jets = sorted(set().union(*(part.atoms(Jet) for part in components)), key=sp.default_sort_key)
-        if odd := [jet for jet in jets if jet.free_symbols - set(self.symbols) or any(a.has(Jet) for a in jet.args)]:
+        allowed = {*self.symbols, *NODES}
+        if odd := [jet for jet in jets if jet.free_symbols - allowed or any(a.has(Jet) for a in jet.args)]:
             raise PinnionError(
                 f"{name} evaluates a field at {odd[0].args}, which depends on more than the coordinates. "
                 "Write such a term as a train.Residual."
@@ -208,12 +296,17 @@ class Translator:
         atoms = {sp.Dummy(real=True): (sites.index(self.site(j)), derivative(j.index), j.output) for j in jets}
         parts = [part.xreplace(dict(zip(jets, atoms, strict=True))) for part in components]
         parts, atoms = min((parts, atoms), _gather_sums(parts, atoms), key=lambda pair: _channels(pair[1]))
-        names = list(self.constants)
-        evaluate = compiled([*self.arguments, *atoms], parts)
+        names, normals = list(self.constants), sorted(sp.Tuple(*parts).atoms(Normal), key=sp.default_sort_key)
+        nodes, weights = rule.on(depth(sp.Tuple(*components))) if rule else (np.zeros((0, 1)), np.ones(1))
+        weight, total = sp.Dummy(real=True), sp.Function("_total")
+        parts = [part.replace(Mean, lambda inner: total(weight * inner)) for part in parts]
+        evaluate = compiled([*self.arguments, *atoms, *normals, *NODES[: len(nodes)], weight], parts)
 
         def residual(xp: ModuleType, x: Any, jets: Jets, constants: Constants, data: Mapping[str, Any]) -> list[Any]:
             given = [x[..., axis] for axis in range(len(self.box))] + [constants[name] for name in names]
             given += [jets[site][operator][..., output] for site, operator, output in atoms.values()]
+            given += [data[NORMALS][..., self.coordinates.index(normal.coordinate)] for normal in normals]
+            given += [row.reshape(-1, *[1] * (x.ndim - 1)).astype(x.dtype) for row in (*nodes, weights)]
             try:
                 found = evaluate(xp)(*given)
             except (NameError, NotImplementedError) as error:
@@ -221,17 +314,17 @@ class Translator:
                     f"{name} uses a function that JAX does not have ({str(error).splitlines()[0]}). Give its values "
                     "as the data of a train.Residual."
                 ) from None
-            return [part - data["values"][..., i] for i, part in enumerate(found)] if data else found
+            return [part - data[VALUES][..., i] for i, part in enumerate(found)] if VALUES in data else found
 
         return {
             "operators": tuple(sorted({operator for _, operator, _ in atoms.values()})),
-            "sites": tuple(self._mover(site, box) for site in sites),
+            "sites": tuple(self._mover(site, box, nodes) for site in sites),
             "residual": residual,
         }
 
     def shown(self) -> Callable[[jax.Array, jax.Array, Constants], jax.Array]:
         """As `System.shown`."""
-        uses = [sp.Function(name)(*(self.symbols[axis] for axis in axes)) for name, axes in self.fields.items()]
+        uses = [self.field(name) for name, _ in self.outputs]
         parts = [part for use in uses for part in self.components(use, f"The ansatz of {use}")]
         jets = {jet: sp.Dummy(real=True) for jet in sorted(sp.Tuple(*parts).atoms(Jet), key=sp.default_sort_key)}
         evaluate = compiled([*self.arguments, *jets.values()], [part.xreplace(jets) for part in parts])
@@ -243,16 +336,25 @@ class Translator:
 
         return fields
 
-    def _mover(self, site: Site, box: np.ndarray) -> Callable[[ModuleType, Any], Any]:
+    def indicator(self, piece: int) -> Callable[[jax.Array], Any]:
+        """Which points are in a piece."""
+        sides = tuple(zip(self.cuts.levels, self.cuts.pieces[piece], strict=True))
+        evaluate = compiled(self.symbols, [sp.Piecewise((1, self.condition(sides)), (0, True))])
+        return lambda x: evaluate(jnp)(*x.T)[0] > 0
+
+    def field(self, name: str) -> sp.Expr:
+        return sp.Function(name)(*(self.symbols[axis] for axis in self.fields[name]))
+
+    def _mover(self, site: Site, box: np.ndarray, nodes: np.ndarray) -> Callable[[ModuleType, Any], Any]:
         stays = [
             place == symbol or (place.is_number and low == high == complex(place))
             for place, symbol, (low, high) in zip(site, self.symbols, box, strict=True)
         ]
-        evaluate = compiled(self.symbols, site)
+        evaluate = compiled([*self.symbols, *NODES[: len(nodes)]], site)
 
         def move(xp: ModuleType, x: Any) -> Any:
-            moved = x
-            for axis, place in enumerate(evaluate(xp)(*(x[..., i, None] for i in range(len(site))))):
+            moved, given = x, [*(x[..., i, None] for i in range(len(site))), *nodes[..., None, None].astype(x.dtype)]
+            for axis, place in enumerate(evaluate(xp)(*given)):
                 if not stays[axis]:
                     moved = xp.where(np.arange(len(site)) == axis, xp.asarray(place, x.dtype), moved)
             return moved
@@ -267,11 +369,14 @@ def compiled(symbols: Sequence[sp.Symbol], parts: Sequence[sp.Expr]) -> Callable
         for part in parts
     ]
     own = {type(use).__name__: use.evaluate for part in parts for use in part.atoms(Known)}
-    return functools.cache(
-        lambda xp: sp.lambdify(
-            symbols, exact, [own, "scipy" if xp is np else "jax"], dummify=True, cse=True, docstring_limit=0
-        )
-    )
+
+    @functools.cache
+    def function(xp: ModuleType) -> Callable[..., Any]:
+        functions = own | {"_total": functools.partial(xp.sum, axis=0), "Clip": xp.clip}
+        modules = [functions, "scipy" if xp is np else "jax"]
+        return sp.lambdify(symbols, exact, modules, dummify=True, cse=True, docstring_limit=0)
+
+    return function
 
 
 Atoms = dict[sp.Symbol, tuple[int, Operator, int]]  # site, operator, output

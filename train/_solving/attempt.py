@@ -23,9 +23,8 @@ from pinnion.runtime import Model
 from pinnion.runtime.support.processor import allowed_cores
 from pinnion.train._arguments import count
 from pinnion.train._estimating.estimate import Estimate, Estimator
-from pinnion.train._optimisers.objective import POINTS
+from pinnion.train._optimisers.objective import POINTS, as_state
 from pinnion.train._problems.initial import InitialValue
-from pinnion.train._problems.regions import uniform
 
 from .budget import Budget, Reason
 from .program import Formulation
@@ -87,8 +86,11 @@ class Trainer:
         most = max(len(points) for name, points in slabs[0].items() if name.startswith(POINTS))
 
         def fresh(state: State) -> State:
-            ends = {POINTS + region.name: ansatz.at(state).box_of(region) for region in drawn}
-            return state | {name: uniform(random, box, len(state[name])) for name, box in ends.items()}
+            state = dict(state)
+            for region in drawn:
+                n, box = len(state[POINTS + region.name]), ansatz.at(state).box_of(region)
+                state |= as_state(region, *region.sample(random, n, box, gathered=True))
+            return state
 
         found = self.losses([fresh(s) for s in slabs for _ in range(math.ceil(HELD_OUT_POINTS / most / len(slabs)))])
         return {term: found[term] for region in drawn for term in region.terms}

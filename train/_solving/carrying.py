@@ -8,10 +8,11 @@ import numpy as np
 
 from pinnion.train._networks.ansatz import NETWORK, UNKNOWNS, Ansatz
 from pinnion.train._networks.networks import Stored
-from pinnion.train._optimisers.objective import POINTS
+from pinnion.train._optimisers.objective import DATA, POINTS, as_state
 from pinnion.train._problems import scales
 
 from .attempt import State, Trainer
+from .program import Formulation
 
 WARM_DAMPING = 1e-3
 
@@ -54,14 +55,24 @@ def carried(
     elif source.system.held:
         offset = formulation.ansatz.scales.offset
     found = placed(trainer, box, (offset, amplitude))
-    adapted = {name: state[name] for name in formulation.adapted if np.shape(state.get(name, 0)) == found[name].shape}
     return (
         found
         | {NETWORK + name: array for name, array in network.inheriting(weights).items()}
         | {name: state[name] for name in found if name.startswith(UNKNOWNS) and name in state}
-        | stretched(adapted, old.box, box)
+        | _adapted(formulation, old, state, box)
         | damped(trainer, WARM_DAMPING)
     )
+
+
+def _adapted(formulation: Formulation, old: Ansatz, state: State, box: np.ndarray) -> State:
+    """The points that training has moved, if they fit. Those of a shape fit only the same problem."""
+    found: State = {}
+    if (old.system.is_box and formulation.problem.is_box) or str(old.system) == str(formulation.problem):
+        for region in formulation.adapted:
+            if np.shape(state.get(name := POINTS + region.name, 0)) == formulation.state[name].shape:
+                marks = {key: state[f"{DATA}{region.name}/{key}"] for key in region.data}
+                found |= as_state(region, state[name], marks) | stretched({name: state[name]}, old.box, box)
+    return found
 
 
 def damped(trainer: Trainer, damping: float) -> State:

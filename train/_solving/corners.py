@@ -27,7 +27,7 @@ def disagreeing_corners(trainer: Trainer, state: State) -> list[np.ndarray]:
         for region in formulation.drawn:
             if not isinstance(region, JetRegion) or region.operators != linearised.values.operators:
                 continue
-            if region.role == "condition" and len(region.sites) == 1 and _touches(region, corner):
+            if region.role == "condition" and region.place_count == 1 and _touches(region, corner):
                 residuals, slopes, _ = linearised.slopes(state, region, corner[None])
                 row = np.column_stack([slopes[0, 0, 0] * scales.amplitude, residuals[0]])
                 rows.append(row / scales.residuals[region.name][:, None])

@@ -13,7 +13,7 @@ from pinnion.train._arguments import count
 from pinnion.train._geometry.points import Sampler, Sobol
 from pinnion.train._optimisers.gauss_newton import GaussNewton
 from pinnion.train._optimisers.methods import Method
-from pinnion.train._problems.regions import INTERIOR, Region, System
+from pinnion.train._problems.regions import Region, System
 
 _SLOW_STEP = 3e11  # multiplications: some seconds of a core, and a build takes about ten steps
 
@@ -27,7 +27,7 @@ def require_room(
         if region.points is not None:
             return len(region.points)
         sampler = points if isinstance(points, Sampler) else Sobol(max([*np.shape(points)[:1], 1]))
-        return sampler.size(region.box, region.name == INTERIOR)
+        return sampler.size(region.box, region.is_interior, region.part)
 
     sizes = {region: size(region) for region in problem.regions}
     total = sum(sizes.values())

@@ -206,7 +206,7 @@ class March:
         state, guide = dict(state), before.state if before else state
         # Half of the points at the start go where the equations' points have found something sharp.
         inside = guide[POINTS + self._equations.inside.name]
-        for region in self.trainer.marching.starts:
+        for region in (region for region in self.trainer.marching.starts if region.part is self._equations.inside.part):
             x, box = state[POINTS + region.name], self._ansatz.at(state).box_of(region)
             moved = np.clip(inside[len(inside) - min(len(x), len(inside)) // 2 :], *box.T)
             state[POINTS + region.name] = np.vstack([x[: len(x) - len(moved)], moved])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Mapping
@@ -19,16 +20,17 @@ from pinnion.runtime import PinnionError
 from pinnion.runtime.format.manifest import Array
 from pinnion.runtime.format.slots import OPTIMIZER
 from pinnion.train._arguments import count, numbers
-from pinnion.train._geometry.points import Adaptive, Random, Sampler, Sobol
+from pinnion.train._geometry.points import Adaptive, Random, Sampler, Sobol, pool_size
+from pinnion.train._geometry.shapes import PointSet
 from pinnion.train._networks.ansatz import OFFSET, Ansatz
 from pinnion.train._networks.networks import MLP, count_weights, differentiate
 from pinnion.train._optimisers import adaptation
 from pinnion.train._optimisers.gauss_newton import GaussNewton
 from pinnion.train._optimisers.methods import SUMS, Method, Optax
-from pinnion.train._optimisers.objective import DATA, KEY, POINTS, WEIGHTS, Group, Objective, Tile
+from pinnion.train._optimisers.objective import DATA, KEY, POINTS, POOLS, WEIGHTS, Group, Objective, Tile, packed
 from pinnion.train._problems.derivatives import Index
 from pinnion.train._problems.initial import InitialValue
-from pinnion.train._problems.regions import INTERIOR, Region, System, check_points
+from pinnion.train._problems.regions import INTERIOR, VALUES, JetRegion, Region, System, check_points
 from pinnion.train._problems.scales import off_singular_faces
 
 from .limits import require_room
@@ -95,14 +97,18 @@ class Programs(abc.ABC):
 
     @abc.abstractmethod
     def residual(self) -> RowFunction | None:
-        """The size of the equations' dimensionless residual, if they hold throughout the box."""
+        """The size of the equations' dimensionless residual, if they hold throughout the domain."""
+
+    @abc.abstractmethod
+    def unscaled(self, region: JetRegion) -> RowFunction:
+        """The residuals of a region that is none of the problem's, at `packed` rows."""
 
     @abc.abstractmethod
     def program(self, entries: Mapping[str, Entry], state: Mapping[str, np.ndarray] | None = None) -> Program: ...
 
-    def entry(self, name: str, fn: RowFunction, rows: int | None = None) -> dict[str, Entry]:
+    def entry(self, name: str, fn: RowFunction, rows: int | None = None, columns: int = 0) -> dict[str, Entry]:
         """An entry point for any number of points, or for exactly `rows`, which compiles sooner."""
-        shape, dtype = (len(self.problem.coordinates),), self.dtype.name
+        shape, dtype = (columns or len(self.problem.coordinates),), self.dtype.name
         x = Array(shape, dtype, rows=True) if rows is None else Array((rows, *shape), dtype)
         entry = row_entries(fn, {"x": x}, False, self.state)["predict"]
         return {name: dataclasses.replace(entry, stages=[dataclasses.replace(entry.stages[0], name=name)])}
@@ -166,18 +172,29 @@ class Formulation(Programs):
             points = Sobol(len(own))
         self.sampler: Sampler = points
         self.drawn: list[Region] = []  # the regions whose points are ours to choose
+        self.given: list[Region] = []  # and those whose points are the user's own
         for region in problem.regions:
-            found = own if own is not None and region.name == INTERIOR else region.points
+            found, marks = region.points, {}
+            if own is not None and region.is_interior:
+                found = check_points(own[region.holds(own)], region.name, problem)
+                marks = region.marks(PointSet(found, np.ones(len(found)), 0 * found))
             if found is None:
-                found = points.draw(region.box, random, region.name == INTERIOR)
-                if region.role == "equation":
-                    found = off_singular_faces(problem, region, self.ansatz.scales, found)
-                self.drawn += [region] if np.ptp(region.box, axis=1).any() and not region.data else []
+                found, marks = self._draw(region, random)
+                self.drawn += [region] if np.ptp(region.box, axis=1).any() and VALUES not in region.data else []
+            else:
+                self.given.append(region)
             self.state[POINTS + region.name] = self.ansatz.cast(found)
-            for key, rows in region.data.items():
+            for key, rows in {**region.data, **marks}.items():
                 self.state[f"{DATA}{region.name}/{key}"] = self.ansatz.cast(
                     np.resize(rows, (len(found), *rows.shape[1:]))
                 )
+
+    def _draw(self, region: Region, random: np.random.Generator) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        if region.part:
+            points = self.sampler.draw_in(region.part, region.box, random, region.is_interior)
+            return points.x, region.marks(points)
+        x = self.sampler.draw(region.box, random, region.is_interior)
+        return off_singular_faces(self.problem, region, self.ansatz.scales, x) if region.is_interior else x, {}
 
     def default_points(self, weights: int) -> Random | Adaptive:
         coordinates = len(self.problem.coordinates)
@@ -219,29 +236,23 @@ class Formulation(Programs):
         return Entry({}, stages, "report", reports=("loss", *self.problem.terms), loops=loops)
 
     def _resampling(self, method: Method, objective: Objective) -> list[Stage]:
-        sampler = self.sampler
+        sampler, stages = self.sampler, []
         if isinstance(sampler, Random) and self.drawn:
             every = int(method._stochastic) if sampler.every is None else sampler.every
-            return adaptation.draw(self.ansatz, self.drawn, every) if every else []
-        if isinstance(sampler, Adaptive) and self._interior in self.drawn:
-            return adaptation.adapt(objective, self.drawn, sampler.every or method._adapt_every)
-        return []
+            stages = adaptation.draw(self.ansatz, self.drawn, every) if every else []
+        elif isinstance(sampler, Adaptive) and any(region.is_interior for region in self.drawn):
+            stages = adaptation.adapt(objective, self.drawn, sampler.every or method._adapt_every)
+        for region in self.drawn:
+            if stages and region.part:
+                n = pool_size(self._sizes[region.name])
+                pool = packed(*region.sample(np.random.default_rng(int(self.state[KEY])), n, gathered=True))
+                self.state[POOLS + region.name] = self.ansatz.cast(pool)
+        return stages
 
     @property
-    def _interior(self) -> Region | None:
-        return next((region for region in self.problem.regions if region.name == INTERIOR), None)
-
-    @property
-    def given(self) -> list[Region]:
-        """The regions whose points are the user's own."""
-        return [
-            r for r in self.problem.regions if r.points is not None or (r is self._interior and r not in self.drawn)
-        ]
-
-    @property
-    def adapted(self) -> list[str]:
-        """The state that holds points which training moves to the residual."""
-        return [POINTS + region.name for region in self.drawn if isinstance(self.sampler, Adaptive)]
+    def adapted(self) -> list[Region]:
+        """The regions whose points training moves to the residual."""
+        return self.drawn if isinstance(self.sampler, Adaptive) else []
 
     def losses(self, call: StageCall, shared: bool = True) -> jax.Array:
         return self._objective(self.phases[-1].method).value(call, self.ansatz.variables(call.state), shared=shared)
@@ -271,17 +282,30 @@ class Formulation(Programs):
         changes = {}
         for region in marching.starts:
             x = jnp.where(np.arange(len(ansatz.box)) == marching.axis, end, state[POINTS + region.name])
-            name = f"{DATA}{region.name}/values"
-            tile = Tile(x, jnp.ones((len(x), 1), bool), 0 * state[name], [{"values": jnp.zeros_like(state[name])}])
+            name, data = (
+                f"{DATA}{region.name}/{VALUES}",
+                {key: state[f"{DATA}{region.name}/{key}"] for key in region.data},
+            )
+            tile = Tile(x, jnp.ones((len(x), 1), bool), 0 * state[name], [data | {VALUES: jnp.zeros_like(state[name])}])
             found = Group(self.ansatz, [region], [len(x)]).residuals(before, variables, tile)
             changes[name] = found * ansatz.scales.residuals[region.name]
         return changes
 
     def residual(self) -> RowFunction | None:
-        if (interior := self._interior) is None:
-            return None
-        group = self._objective(Optax(None)).group_of(interior)
-        return lambda state, x: jnp.sqrt(group.squares(state, x, np.array([r is interior for r in group.regions])))
+        pieces = [r for r in self.problem.regions if isinstance(r, JetRegion) and (r.within or r.name == INTERIOR)]
+
+        def fn(state: Arrays, x: jax.Array) -> jax.Array:
+            found = None
+            for piece in pieces:
+                own = Group(self.ansatz, [piece], [1]).squares(state, x, True)
+                found = jnp.where(piece.within(x), own, found) if piece.within and found is not None else own
+            assert found is not None
+            return jnp.sqrt(found)
+
+        return fn if pieces else None
+
+    def unscaled(self, region: JetRegion) -> RowFunction:
+        return functools.partial(Group(self.ansatz, [region], [1]).anywhere, belongs=True)
 
     def program(self, entries: Mapping[str, Entry], state: Mapping[str, np.ndarray] | None = None) -> Program:
         problem, scales = self.problem, self.ansatz.scales

@@ -27,7 +27,9 @@ class Remedies:
 
     def at_corners(self, best: Attempt) -> Attempt | None:
         setting = self._setting
-        if "points" in setting.options or not (corners := disagreeing_corners(best.trainer, best.slabs[0])):
+        if "points" in setting.options or not setting.problem.is_box:
+            return None
+        if not (corners := disagreeing_corners(best.trainer, best.slabs[0])):
             return None
         places = " and ".join(f"({corner[0]:g}, {corner[1]:g})" for corner in corners)
         self._budget.trying(f"points gathered at {places}, where the conditions disagree")
@@ -79,7 +81,7 @@ class Remedies:
 
     def _continuation(self, best: Attempt) -> Attempt | None:
         """On a small domain a problem is nearly linear, and its layers are thick. The domain grows by degrees."""
-        if best.trainer.formulation.given:
+        if best.trainer.formulation.given or not self._setting.problem.is_box:
             return None
         self._budget.trying("continuation from a smaller domain")
         own, low = self._trainer(best), self._box[:, :1]

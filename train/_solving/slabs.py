@@ -15,14 +15,14 @@ from pinnion.runtime.format.manifest import HISTORY, STEP
 from pinnion.runtime.format.slots import RANDOM
 from pinnion.train._networks.ansatz import BOX, PARAMETERS
 from pinnion.train._optimisers.methods import SUMS
-from pinnion.train._optimisers.objective import WEIGHTS
+from pinnion.train._optimisers.objective import POOLS, WEIGHTS
 from pinnion.train._problems.derivatives import Index
 from pinnion.train._problems.initial import InitialValue
-from pinnion.train._problems.regions import uniform
+from pinnion.train._problems.regions import JetRegion
 
 from .program import Formulation, Programs, RowFunction
 
-_SHARED = (RANDOM, PARAMETERS, WEIGHTS, STEP, HISTORY)
+_SHARED = (RANDOM, PARAMETERS, POOLS, WEIGHTS, STEP, HISTORY)
 _AT, _TOTAL = "slab", "total"  # values within a step: whose turn it is, and the sum of the losses so far
 
 
@@ -49,6 +49,9 @@ class Slabs(Programs):
 
     def residual(self) -> RowFunction | None:
         return (one := self._one.residual()) and self._by_time(one)
+
+    def unscaled(self, region: JetRegion) -> RowFunction:
+        return self._by_time(self._one.unscaled(region))
 
     def training(self) -> dict[str, Entry]:
         """A step is one of each slab in turn. Each starts from where the slab before it now ends."""
@@ -98,7 +101,7 @@ class Slabs(Programs):
 
     def program(self, entries: Mapping[str, Entry], state: Mapping[str, np.ndarray] | None = None) -> Program:
         one = self._one.program(entries, self.state if state is None else state)
-        x = uniform(np.random.default_rng(0), self._domain, 256).astype(self.dtype)
+        x = self.problem.values().sample(np.random.default_rng(0), 256, self._domain)[0].astype(self.dtype)
         metadata = {**one.metadata, "domain": self._domain.tolist(), "slabs": self._count}
         return dataclasses.replace(one, metadata=metadata, examples={"x": x})
 

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import math
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,13 @@ from pinnion.runtime.format.manifest import HISTORY, STEP
 from pinnion.runtime.format.slots import OPTIMIZER
 from pinnion.runtime.format.verdict import VERDICT, verdict
 from pinnion.runtime.plot import draw
+from pinnion.train._arguments import numbers
 from pinnion.train._networks.ansatz import BOX, UNKNOWNS
+from pinnion.train._optimisers.objective import packed
+from pinnion.train._problems.domain import On
+from pinnion.train._problems.problem import Problem
+from pinnion.train._problems.quadrature import quadrature
+from pinnion.train._problems.regions import NORMALS
 
 from .advice import doubt
 from .attempt import FIELDS, Attempt, State
@@ -173,6 +180,32 @@ class Solution:
             raise PinnionError("This problem has no equation that holds throughout its domain, only at given points.")
         return self._at("residual", residual, *coordinates, **named)
 
+    def integrate(self, expression: Any, on: str | None = None, *, where: Any = None, **held: float) -> Any:
+        """The integral of a SymPy `expression` in the fields, such as a flux or a drag, over the domain or a part of it.
+
+        Args:
+            on: the name of a boundary, on which `train.normal` may be used, or of a mesh's region.
+            where: a condition that narrows it, as in `train.On`.
+            held: coordinates that are not integrated over, each with its value: `t=0.5`.
+        """
+        problem = self._formulation.problem
+        if not isinstance(problem, Problem):
+            raise PinnionError("An ODE's solution has no SymPy fields. Give its values to scipy.integrate.quad_vec.")
+        if stray := sorted(set(held) - set(problem.coordinates)):
+            raise PinnionError(f"Cannot hold {stray[0]}. The coordinates are {', '.join(problem.coordinates)}.")
+        places = {problem.coordinates.index(name): numbers(value, name, real=True) for name, value in held.items()}
+        if any(place.ndim or not problem.box[at, 0] <= place <= problem.box[at, 1] for at, place in places.items()):
+            raise PinnionError(f"Each coordinate that is held needs one number inside the domain, not {held}.")
+        region, part = problem.integrand(expression, On(on, expression, where=where))
+        boxes = [
+            *(each.box for each in problem.regions),
+            *(state.get(BOX, problem.box) for state in self._slab_states()),
+        ]
+        x, weights, normals = quadrature(part, np.hstack(boxes), {at: float(place) for at, place in places.items()})
+        key, fn = ("integrand", expression), self._formulation.unscaled(region)
+        real, imaginary = weights @ self._evaluate(key, fn, packed(x, {NORMALS: normals}))[:, :2]
+        return complex(real, imaginary) if imaginary or problem.is_complex else float(real)
+
     def build(
         self,
         path: str | os.PathLike[str],
@@ -200,21 +233,39 @@ class Solution:
         if len({column.shape for column in columns} - {()}) > 1:
             shapes = ", ".join(f"{name} is {column.shape}" for name, column in zip(names, columns, strict=True))
             raise PinnionError(f"The coordinates must have the same shape, or be single numbers, but {shapes}.")
-        x = np.stack(np.broadcast_arrays(*columns), -1)
-        n, rows, model = math.prod(x.shape[:-1]), self._builder.rows, self._evaluator(key, fn)
-        tiles = np.resize(x, (max(math.ceil(n / rows), 1), rows, len(names)))
+        found = self._evaluate(key, fn, x := np.stack(np.broadcast_arrays(*columns), -1))
+        self._warn_outside(x.reshape(-1, len(names)))
+        return found
+
+    def _warn_outside(self, x: np.ndarray) -> None:
+        problem, periodic = self._formulation.problem, self._attempt.trainer.formulation.ansatz.network.periodic
+        x = x[np.isfinite(x).all(1)]
+        wrapped = np.where(np.isin(np.arange(x.shape[1]), periodic), problem.box[:, 0], x)
+        if len(outside := x[~problem.values().holds(wrapped)]):
+            place = ", ".join(
+                f"{name} = {value:g}" for name, value in zip(problem.coordinates, outside[0], strict=True)
+            )
+            warnings.warn(
+                f"{len(outside):,} of the {len(x):,} points are outside the domain, the first at {place}. The network "
+                "has values there, but they mean nothing.",
+                stacklevel=3,
+            )
+
+    def _evaluate(self, key: Any, fn: RowFunction, x: np.ndarray) -> Any:
+        n, rows, model = math.prod(x.shape[:-1]), self._builder.rows, self._evaluator(key, fn, x.shape[-1])
+        tiles = np.resize(x, (max(math.ceil(n / rows), 1), rows, x.shape[-1]))
         return jax.tree.map(
             lambda *parts: np.concatenate(parts)[:n].reshape(x.shape[:-1] + parts[0].shape[1:]),
             *(model.call(FIELDS, tile) for tile in tiles),
         )
 
-    def _evaluator(self, key: Any, fn: RowFunction) -> Model:
+    def _evaluator(self, key: Any, fn: RowFunction, columns: int) -> Model:
         """A derivative is compiled when it is first wanted, so that none delays training."""
         if self._model is None or self._evaluators.get(key) is not self._model:
             formulation = self._formulation
             state = {k: v for k, v in self._state.items() if k in formulation.state and not k.startswith(OPTIMIZER)}
             if key not in self._evaluators:
-                entries = formulation.entry(FIELDS, fn, self._builder.rows)
+                entries = formulation.entry(FIELDS, fn, self._builder.rows, columns)
                 self._evaluators[key] = self._builder.load(formulation.program(entries, state))
             self._evaluators[key].set_state(state)
         return self._evaluators[key]

@@ -1,0 +1,173 @@
+"""The conditions that join a field's pieces across an interface.
+
+A field that is smooth on each side has derivatives that hold deltas at the interface: ∂u is its regular part plus
+n [u] δ, where [u] is the jump. In an equation the deltas of each order must cancel, and those are the conditions.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import sympy as sp
+from sympy.core.function import AppliedUndef
+
+from pinnion.runtime import PinnionError
+
+from .symbolic import SWITCHES, Jet, Translator, field_uses, level_of
+
+_EXPLICIT = "Keep the flux whole inside sp.Derivative, as in sp.Derivative(k * u(x).diff(x), x)"
+
+
+def factors(whole: sp.Expr) -> Iterator[tuple[sp.Expr, sp.Expr]]:
+    """Each outermost derivative along coordinates, and each delta, with what multiplies it."""
+    atoms = sorted(whole.atoms(sp.Derivative, sp.DiracDelta, sp.Subs, sp.Integral), key=sp.default_sort_key)
+    dummies = {atom: sp.Dummy(real=True) for atom in atoms}
+    flat, back = whole.xreplace(dummies), {dummy: atom for atom, dummy in dummies.items()}
+    for atom, dummy in dummies.items():
+        is_derivative = isinstance(atom, sp.Derivative) and all(variable.is_Symbol for variable in atom.variables)
+        if flat.has(dummy) and (is_derivative or isinstance(atom, sp.DiracDelta)):
+            yield atom, flat.diff(dummy).xreplace(back)
+
+
+def _highest(whole: sp.Expr, along: Callable[[sp.Derivative], bool]) -> list[tuple[sp.Derivative, sp.Expr]]:
+    """Of the `factors` that are derivatives of a field and pass a test, each field's highest."""
+    found = [(atom, c) for atom, c in factors(whole) if isinstance(atom.args[0], AppliedUndef) and along(atom)]
+    return [
+        (a, c) for a, c in found if all(b.derivative_count <= a.derivative_count for b, _ in found if b.expr == a.expr)
+    ]
+
+
+def in_divergence_form(
+    translator: Translator, whole: sp.Expr, name: str, jumps: Callable[[sp.Piecewise, sp.Expr], bool]
+) -> sp.Expr:
+    """SymPy has already turned (k u')' into k u'' for a Piecewise k. This turns it back, where k `jumps` at a level."""
+    for atom, coefficient in _highest(whole, lambda atom: isinstance(atom, sp.Derivative)):
+        along = translator.axes_of(sp.Tuple(*atom.variables))
+        crossed = [
+            (piecewise, level)
+            for piecewise in coefficient.atoms(sp.Piecewise)
+            for level in map(level_of, piecewise.atoms(*SWITCHES))
+            if atom.derivative_count > 1 and translator.axes_of(level) & along and jumps(piecewise, level)
+        ]
+        if not crossed:
+            continue
+        own = [f for f in sp.Mul.make_args(sp.factor_terms(coefficient)) if f.has(*(each for each, _ in crossed))]
+        if any(field_uses(level) for _, level in crossed) or (len(own) == 1 and own[0].is_Pow):
+            warnings.warn(
+                f"{name} has a coefficient that may jump before {atom}. It is taken as written, so the slope is "
+                f"continuous, and not the flux. Was the coefficient inside a derivative? {_EXPLICIT}.",
+                stacklevel=4,
+            )
+            continue
+        if len(own) > 1 or len(along) > 1 or atom.derivative_count % 2 or coefficient.has(sp.Derivative):
+            raise PinnionError(
+                f"{name} has a coefficient that jumps before {atom}, and SymPy has not kept which part of it was "
+                f"inside a derivative, so the flux is not known. {_EXPLICIT}."
+            )
+        half = atom.variables[0], atom.derivative_count // 2
+        flux = coefficient * sp.Derivative(atom.expr, half)
+        whole += sp.Derivative(flux, half) - flux.diff(half)
+    return whole
+
+
+def interface_levels(translator: Translator, whole: sp.Expr, name: str) -> dict[sp.Expr, bool]:
+    """Those of its deltas, and of the jumps that it differentiates; each with whether it is a delta's."""
+    found = {
+        level: False
+        for derivative in whole.atoms(sp.Derivative)
+        for level in map(level_of, derivative.expr.atoms(*SWITCHES))
+        if translator.axes_of(level) & translator.axes_of(sp.Tuple(*derivative.variables))
+    }
+    for atom, coefficient in factors(whole):
+        if isinstance(atom, sp.DiracDelta) and coefficient.has(sp.DiracDelta):
+            raise PinnionError(
+                f"{name} has a product of deltas. At a point source in several coordinates the solution has no bound. "
+                "Cut a small train.Ball out around it and give the flux there, or spread it as a narrow Gaussian."
+            )
+    found |= {level_of(delta): True for delta in whole.atoms(sp.DiracDelta)}
+    return {level: found[level] for level in sorted(found, key=sp.default_sort_key)}
+
+
+@dataclass(frozen=True)
+class Crossing:
+    """Where one piece meets another."""
+
+    translator: Translator
+    minus: int
+    plus: int
+    normal: Sequence[sp.Expr]  # from `minus` to `plus`, for each coordinate
+
+    def conditions(self, whole: sp.Expr, name: str) -> list[sp.Expr]:
+        """What must vanish, for the equation `whole` to hold across it."""
+        deltas = [delta for delta in whole.atoms(sp.DiracDelta) if self._switches(delta)]
+        for atom, coefficient in _highest(whole, self._crosses) if deltas else ():
+            if coefficient.has(sp.Derivative if atom.derivative_count > 1 else atom.expr):
+                raise PinnionError(f"{name} is not linear in what its delta makes jump, at {atom}. {_EXPLICIT}.")
+        has_dipole = any(len(d.args) > 1 or any(e.has(d) for e in whole.atoms(sp.Derivative)) for d in deltas)
+        if has_dipole and sum(n != 0 for n in self.normal) > 1:
+            raise PinnionError(f"{name} differentiates a delta, which it may do only in a single coordinate.")
+        found = [strength for strength in self._strengths(whole, name, has_dipole) if strength != 0]
+        if not all(strength.has(Jet) for strength in found):
+            raise PinnionError(f"{name} has no derivative across its delta that is high enough to balance it.")
+        return found[::-1]
+
+    def describe(self, condition: sp.Expr) -> str:
+        translator, parts = self.translator, 1 + self.translator.is_complex
+
+        def symbol(jet: Jet) -> sp.Symbol:
+            name, sides = translator.outputs[jet.output // parts]
+            along = "".join(each * order for each, order in zip(translator.coordinates, jet.index, strict=True))
+            side = "-" if sides == translator.cuts.seen_by(jet.axes, self.minus) else "+"
+            return sp.Symbol(f"{('re ', 'im ')[jet.output % 2] * (parts - 1)}{name}{'_' * bool(along)}{along}({side})")
+
+        return f"{sp.N(condition.xreplace({jet: symbol(jet) for jet in condition.atoms(Jet)}), 6)} = 0"
+
+    def _strengths(self, whole: sp.Expr, name: str, has_dipole: bool) -> list[sp.Expr]:
+        """Of the delta in `whole`, and of each of its derivatives along the normal.
+
+        A product's other factors count as the mean of their two sides, since [ab] = [a] mean(b) + mean(a) [b].
+        """
+        found: dict[int, sp.Expr] = defaultdict(lambda: sp.S.Zero)
+        for atom, coefficient in factors(whole):
+            if not any(strengths := self._of_factor(atom, name, has_dipole)):
+                continue
+            if isinstance(atom, sp.DiracDelta) and any(map(self._switches, coefficient.atoms(*SWITCHES))):
+                raise PinnionError(f"{name} multiplies a delta by a jump at the same place. {_EXPLICIT}.")
+            mean = sp.Add(*self._sides(coefficient)) / 2
+            # c δ' is c δ' - c' δ. Unless a source holds δ', its strength is zero anyway.
+            for lost in range(len(strengths) if has_dipole else 1):
+                for order, strength in list(enumerate(strengths))[lost:]:
+                    found[order - lost] += sp.binomial(order, lost) * mean * strength
+                mean = -self._across(mean) if has_dipole else mean
+        return [found[order] for order in range(len(found))]
+
+    def _of_factor(self, atom: sp.Expr, name: str, has_dipole: bool) -> list[sp.Expr]:
+        if isinstance(atom, sp.DiracDelta):
+            order, slope = int(atom.args[1]) if len(atom.args) > 1 else 0, self._across(level_of(atom))
+            if order and slope.free_symbols:
+                raise PinnionError(f"{name} has {atom}. A derivative of a delta needs a linear argument.")
+            return [*[sp.S.Zero] * order, 1 / (abs(slope) * slope**order)] if self._switches(atom) else []
+        *rest, last = atom.variables
+        inner = sp.Derivative(atom.expr, *rest) if rest else atom.expr
+        strengths = self._strengths(inner, name, has_dipole)
+        if (n := self.normal[self.translator.coordinates.index(last.name)]) == 0:
+            return [strength.diff(last) for strength in strengths]
+        minus, plus = self._sides(inner)
+        return [n * strength for strength in (plus - minus, *strengths)]
+
+    def _sides(self, written: sp.Expr) -> list[sp.Expr]:
+        return [replace(self.translator, piece=piece).rewrite(written) for piece in (self.minus, self.plus)]
+
+    def _across(self, rewritten: sp.Expr) -> sp.Expr:
+        return sp.Add(*(n * rewritten.diff(x) for n, x in zip(self.normal, self.translator.symbols, strict=True)))
+
+    def _crosses(self, atom: sp.Expr) -> bool:
+        along = self.translator.axes_of(sp.Tuple(*getattr(atom, "variables", ())))
+        return any(self.normal[axis] != 0 for axis in along)
+
+    def _switches(self, switch: sp.Basic) -> bool:
+        minus, plus = (self.translator.cuts.signs[piece].get(level_of(switch)) for piece in (self.minus, self.plus))
+        return minus != plus
