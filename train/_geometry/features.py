@@ -64,7 +64,8 @@ def with_necks(facets: Simplices, inside: Test, size: float) -> Simplices:
 def covers(facets: Simplices, corners: Corners, bounds: np.ndarray) -> list[Cover]:
     """Ever closer covers, each around the features that are smaller than its cells."""
     size = np.ptp(bounds, axis=1).max()
-    small, segments, found = facets[facets.details < _SMALL * size], corners.segments, []
+    small, segments = facets[facets.details < _SMALL * size], corners.segments
+    found: list[Cover] = []
     step = size / 8
     while step > _CLOSEST * size and len(segments) + len(small) and (not found or len(found[-1].keys) < 2**16):
         segments, small = no_longer(segments, step), no_longer(small, step)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -70,12 +71,13 @@ def _opened(path: Path) -> Any:
         raise PinnionError(f"The mesh {path} {fault}. Give the path of a mesh file, such as a .msh, .vtu or .stl.")
     if not path.stat().st_size:
         raise PinnionError(f"The mesh {path} is an empty file. Write it again.")
+    meshio._mesh.topological_dimension.update(wedge15=3, pyramid13=3)  # it reads these, then fails to look them up
     said = io.StringIO()
     try:
         # meshio prints why it cannot read a file, and then exits.
         with contextlib.redirect_stdout(said), contextlib.redirect_stderr(said), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return meshio.read(path)
+            return _read_stl(meshio, path) if path.suffix.lower() == ".stl" else meshio.read(path)
     except ImportError as error:
         raise PinnionError(f"Reading {path} needs {error.name}. Run: pip install {error.name}") from None
     except (Exception, SystemExit) as error:
@@ -84,6 +86,15 @@ def _opened(path: Path) -> Any:
         if "Incompatible cell data 'gmsh:physical'" in cause:
             remedy = "Some of its cells are in no Physical group. Save it without Mesh.SaveAll"
         raise PinnionError(f"Cannot read the mesh {path} ({' '.join(cause.split()):.200}). {remedy}.") from None
+
+
+def _read_stl(meshio: Any, path: Path) -> Any:
+    """meshio fails on a blank line, so it gets a text file without them."""
+    if b"\0" in (data := path.read_bytes()):
+        return meshio.read(path)
+    with tempfile.TemporaryDirectory() as folder:
+        (copy := Path(folder, path.name)).write_bytes(b"\n".join(line for line in data.splitlines() if line.strip()))
+        return meshio.read(copy)
 
 
 def _widened(points: np.ndarray) -> np.ndarray:

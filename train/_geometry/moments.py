@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 
 import numpy as np
@@ -22,10 +23,10 @@ def fitted(rough: PointSet, boundary: PointSet, bounds: np.ndarray) -> PointSet:
         factors = [legendre.legvander(along, _DEGREE).T for along in scaled]
         if integrated:
             factors[0] = half[0] * legendre.legval(scaled[0], legendre.legint(np.eye(_DEGREE + 1)))
-        return factors[0][powers[:, 0]] * factors[1][powers[:, 1]] * factors[2][powers[:, 2]]
+        return functools.reduce(np.multiply, (factor[power] for factor, power in zip(factors, powers.T, strict=True)))
 
     def chunks(points: PointSet) -> list[slice]:
-        return [slice(start, start + 2048) for start in range(0, len(points.x), 2048)]
+        return [slice(start, start + 1024) for start in range(0, len(points.x), 1024)]
 
     flux = boundary.weights * boundary.normals[:, 0]
     missing, gram = np.zeros(len(powers)), np.zeros((len(powers), len(powers)))
@@ -34,7 +35,8 @@ def fitted(rough: PointSet, boundary: PointSet, bounds: np.ndarray) -> PointSet:
     for part in chunks(rough):
         values = basis(rough.x[part])
         missing -= values @ rough.weights[part]
-        gram += (values * rough.weights[part]) @ values.T
+        # BLAS's threads make a product of this shape many times slower on a busy machine.
+        gram += np.einsum("in,jn->ij", values * rough.weights[part], values)
     change = np.linalg.lstsq(gram, missing, rcond=1e-6)[0]
     factors = np.concatenate([1 + change @ basis(rough.x[part]) for part in chunks(rough)])
     return rough._replace(weights=rough.weights * factors)

@@ -102,9 +102,10 @@ class Shape(abc.ABC):
         found[rest] = True
         # Where the faces of two solids meet, there may be nothing on either side.
         rest = rest[sum(solid._side(x[rest], slack) == 0 for solid in shape._solids) > 1]
-        for direction in unit(qmc.Halton(self.dimension, scramble=False).random(257)[1:] - 0.4999):
+        directions = 2 * unit(qmc.Halton(self.dimension, scramble=False).random(257)[1:] - 0.4999)
+        for offset in [*directions, *directions[:16] / 1e2, *directions[:16] / 1e4]:  # the short ones find a cusp
             if len(rest):
-                rest = rest[~shape._inside(x[rest] + 2 * slack * direction)]
+                rest = rest[~shape._inside(x[rest] + slack * offset)]
         found[rest] = False
         return found
 
@@ -149,7 +150,7 @@ class Shape(abc.ABC):
 
     def cells(self) -> tuple[np.ndarray, list[tuple[str, np.ndarray]]]:
         """Points, and blocks of cells that fill the shape, as meshio has them."""
-        corners = self._filling(1 / 24, 1 / (90 if self.dimension == 2 else 10))[0].corners
+        corners = self._filling(*((1 / 60, 8000) if self.dimension == 2 else (1 / 7, 8000)))[0].corners
         mirrored = np.linalg.det(corners[:, 1:] - corners[:, :1]) < 0
         corners[mirrored, :2] = corners[mirrored, 1::-1]
         points, cells = merged(corners.reshape(-1, self.dimension))
@@ -172,7 +173,9 @@ class Shape(abc.ABC):
     @property
     def _gap(self) -> float:
         """Faces that are closer than this coincide."""
-        return float(1e-8 * np.ptp(self._box, axis=1).max() + 1e-14 * np.abs(self._box).max())
+        return float(
+            (1e-10 if self.dimension == 2 else 1e-8) * np.ptp(self._box, axis=1).max() + 1e-14 * np.abs(self._box).max()
+        )
 
     def _inside(self, x: np.ndarray) -> np.ndarray:
         return self._side(x, 0) > 0
@@ -200,6 +203,12 @@ class Shape(abc.ABC):
             )
         return shape
 
+    def _fineness(self, *solids: Solid) -> float:
+        """The length of the edges along which a ball is cut, over its radius. It is less for a huge ball."""
+        size = np.ptp(self._box, axis=1).max() or 1.0
+        largest = max([size, *(solid._size for solid in solids if not solid._is_simple)])
+        return 1e-4 if self.dimension == 2 else 1 / (200 * min(largest / size, 100) ** 0.5)
+
     def _pieces(self, owners: Sequence[Solid], name: str | None) -> Iterator[tuple[Simplices, np.ndarray, np.ndarray]]:
         """Each owner's facets, cut by the other solids and with no overlap, and points just behind and before them."""
         first = 0
@@ -208,7 +217,7 @@ class Shape(abc.ABC):
             facets, first = replace(facets, sources=first + np.arange(len(facets))), first + len(facets)
             for other in dict.fromkeys([*owners, *self._solids]):
                 if not owner._clear_of(other, self._gap):
-                    facets = other._cut(facets, 1e-4 if self.dimension == 2 else 1 / 200, self._gap / 8)
+                    facets = other._cut(facets, self._fineness(owner, other), self._gap / 8)
             x, _, normals = facets.middles()
             behind, before = x - self._gap * normals, x + self._gap * normals
             new = np.ones(len(x), bool)
@@ -282,24 +291,25 @@ class Shape(abc.ABC):
     def _boundary_rule(self, name: str | None) -> PointSet:
         return no_longer(self._facets(name), self._size / (128 if self.dimension == 2 else 10)).quadrature()
 
-    def _filling(self, fineness: float, step: float) -> tuple[Simplices, bool]:
-        """Cells of at most `step` of the size, or a mesh's own, and whether they follow the boundary exactly."""
-        host, extents = self._host(), np.ptp(self.bounds, axis=1)
-        cells = host._cells() if host else box_cells(self.bounds)
+    def _filling(self, fineness: float, count: int) -> tuple[Simplices, bool]:
+        """A mesh's cells, or a grid of about `count`, cut to the shape, and whether they follow it exactly."""
+        steps = self._size * np.geomspace(1, 1e-4, 200)
+        step = steps[np.ceil(np.ptp(self.bounds, axis=1) / steps[:, None]).prod(1) <= count][-1]
+        host = self._host()
+        cells = no_longer(host._cells(), 2 * step) if host else box_cells(self.bounds, step)
         others = [solid for solid in self._solids if not (host and host._clear_of(solid, self._gap))]
         curved = sum(not solid._is_simple for solid in others)
-        if self.dimension == 3:
-            fineness, step = min(0.5, curved**0.5 / 7), step * 3**0.5
-        cells = no_longer(cells, step * max(self._size / 4, float(extents.prod() ** (1 / self.dimension))))
+        # Many curves share the cells that one would get.
+        fineness = min(fineness * max(curved, 1) ** (1 / (self.dimension - 1)), 0.3 if self.dimension == 2 else 0.6)
         for solid in others:
             cells = solid._carve(cells, fineness, self._gap / 8)
         return cells[self._inside(cells.corners.mean(1))] if len(self._solids) > 1 or not host else cells, not curved
 
     @_kept
     def _rule(self) -> PointSet:
-        cells, exact = self._filling(1 / 500, 1 / (24 if self.dimension == 2 else 6))
+        cells, exact = self._filling(*((1 / 200, 1024) if self.dimension == 2 else (1 / 7, 680)))
         rule = cells.quadrature()
-        if exact or self.dimension == 2:
+        if exact:
             return rule
         inside = self._inside(rule.x)
         return moments.fitted(PointSet(*(field[inside] for field in rule)), self._boundary_rule(None), self.bounds)

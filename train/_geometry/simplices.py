@@ -153,8 +153,10 @@ def _gauss(rank: int, n: int) -> tuple[np.ndarray, np.ndarray]:
     return barycentric(np.array(list(itertools.product(*nodes)))), products / products.sum()
 
 
-def box_cells(bounds: np.ndarray) -> Simplices:
-    """A box as two triangles or six tetrahedra."""
-    steps = np.tri(len(bounds) + 1, len(bounds), -1, dtype=bool)
-    paths = np.array([steps[:, order] for order in itertools.permutations(range(len(bounds)))])
-    return Simplices.flat(np.where(paths, bounds[:, 1], bounds[:, 0]))
+def box_cells(bounds: np.ndarray, step: float) -> Simplices:
+    """A box as a grid with a spacing of at most `step`, each cell of which is two triangles or six tetrahedra."""
+    d, counts = len(bounds), np.ceil(np.ptp(bounds, axis=1) / step).astype(int)
+    paths = [np.tri(d + 1, d, -1, dtype=int)[:, order] for order in itertools.permutations(range(d))]
+    nodes = (np.indices(counts).reshape(d, -1).T[:, None, None] + paths).reshape(-1, d + 1, d)
+    axes = [np.linspace(low, high, count + 1) for (low, high), count in zip(bounds, counts, strict=True)]
+    return Simplices.flat(np.stack([axis[nodes[..., i]] for i, axis in enumerate(axes)], -1))

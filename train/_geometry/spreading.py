@@ -100,11 +100,12 @@ def in_covers(
 ) -> PointSet:
     """Points of a shape. Every other one is from the `closer` covers, if there are any."""
     gathered = n // 2 if closer else 0
-    x, weights = _accepted([whole], inside, n - gathered, random)[0], np.ones(n)
+    x = _accepted([whole], inside, n - gathered, random)[0]
+    weights: np.ndarray = np.ones(n)
     if gathered:
         near, share = _accepted(closer, inside, gathered, random)
         x = _interleaved(x, near)
-        weights = 1 / (1 / measure + sum(cover.density(x) for cover in closer) / (len(closer) * share))
+        weights = 1 / (1 / measure + np.mean([cover.density(x) for cover in closer], 0) / share)
     return PointSet(x, weights * measure / (weights.sum() or 1), np.zeros_like(x))
 
 
