@@ -16,8 +16,8 @@ program ensemble
   call net%open(device="cuda", stat=status, errmsg=message)  ! in the region, so on the GPU that OpenACC has chosen
   if (status /= 0) error stop trim(message)
   do step = 1, steps
-    call add_tendency(half, dt/2, X, first=.true.)
-    call add_tendency(X, dt, half, first=.false.)
+    call add_tendency(half, dt/2, X, U, first=.true.)
+    call add_tendency(X, dt, half, U, first=.false.)
   end do
   call net%close()
   !$acc end data
@@ -25,8 +25,9 @@ program ensemble
 
 contains
 
-  subroutine add_tendency(next, h, at, first)
-    real(real64), intent(inout) :: next(n)
+  ! U is an argument, since gfortran 12 ignores use_device for a variable of the enclosing program.
+  subroutine add_tendency(next, h, at, U, first)
+    real(real64), intent(inout) :: next(n), U(n)
     real(real64), intent(in) :: h, at(n)
     logical, intent(in) :: first
     integer :: i, ring

@@ -7,7 +7,7 @@ with the error at which the one before it ends.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,11 +17,12 @@ from scipy.linalg import norm
 
 from .bases import Basis, Splines, Waves
 from .equations import Block, ErrorEquations
-from .least_squares import normal_solver
+from .least_squares import Solver, normal_solver, orthogonal_solver
 from .linearised import State
 
 _MOST_COLUMNS = 6000
 _UNEXPLAINED = 0.7  # of the residual. With more left over, and no convergence either, an estimate is a guess
+_LEAST_RIDGE = 1e-9
 _OBSERVED = 0.03  # what observations count for: the error is to obey the equations, and only fit them
 
 
@@ -81,14 +82,18 @@ def _solve(
     """Also gives the equations' points, and the squares of what is left there."""
     blocks, unknowns = equations.blocks(state, basis), equations.linearised.unknowns
     factors, ridge = _factors(blocks, basis, unknowns)
+    if equations.system.part:  # a function that barely reaches into the shape is all but free
+        ridge[: len(ridge) - unknowns] += _LEAST_RIDGE
     stack = np.vstack if isinstance(basis, Waves) else functools.partial(sparse.vstack, format="csr")
     matrix = sparse.diags_array(factors) @ stack([block.matrix for block in blocks])
-    solve = normal_solver(matrix, ridge)
+    # On fine splines, a high derivative of a smooth error is tiny beside that of one spline.
+    is_stiff = len(equations.system.box) == 1 and equations.linearised.order > 2
+    solver = (orthogonal_solver if is_stiff else normal_solver)(matrix, ridge)
 
     pairs = [_sources(equations, block, before if block.region in equations.starts else None) for block in blocks]
     own_sources, carried = factors * np.concatenate(pairs, 1)
-    own = -solve(matrix.T @ own_sources)
-    coefficients = own if before is None else own - solve(matrix.T @ carried)
+    own = -solver.fit(own_sources)
+    coefficients = own if before is None else own - solver.fit(carried)
     roots = np.sqrt(np.concatenate([block.shares * (not block.is_observed) for block in blocks]))
     rests = [
         roots * (sources + matrix @ found) / max(norm(roots * sources), 1e-300)
@@ -102,7 +107,7 @@ def _solve(
     if any(block.is_observed for block in blocks):
         rest = own_sources + matrix @ own
         noise = np.concatenate([_noise(*pair, unknowns) for pair in zip(blocks, np.split(rest, edges), strict=True)])
-        changes, variances = _scatter(matrix, solve, noise, unknowns)
+        changes, variances = _scatter(matrix, solver, noise, unknowns)
         scatters, left = np.mean([mean_squares(fields.matrix @ c) for c in changes], 0), norm(roots * rest)
         left /= max(norm(np.sqrt(np.concatenate([block.shares for block in blocks])) * own_sources), 1e-300)
     found = Correction(
@@ -150,11 +155,9 @@ def _noise(block: Block, rest: np.ndarray, unknowns: int) -> np.ndarray:
     return np.full(len(rest), block.is_observed * norm(rest) / np.sqrt(max(len(rest) - unknowns, 1)))
 
 
-def _scatter(
-    matrix: Any, solve: Callable[[np.ndarray], np.ndarray], noise: np.ndarray, unknowns: int
-) -> tuple[list[np.ndarray], np.ndarray]:
+def _scatter(matrix: Any, solver: Solver, noise: np.ndarray, unknowns: int) -> tuple[list[np.ndarray], np.ndarray]:
     """What a few draws of `noise` do to the coefficients, and the variances that it gives the unknowns."""
     draws = noise * np.random.default_rng(0).standard_normal((8, len(noise)))
     units = np.eye(unknowns, matrix.shape[1], matrix.shape[1] - unknowns)
-    variances = np.array([norm(noise * (matrix @ solve(unit))) ** 2 for unit in units])
-    return [solve(matrix.T @ draw) for draw in draws], variances
+    variances = np.array([norm(noise * (matrix @ solver.inverse(unit))) ** 2 for unit in units])
+    return [solver.fit(draw) for draw in draws], variances

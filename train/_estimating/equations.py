@@ -151,11 +151,11 @@ class ErrorEquations:
     def _fresh(self, region: Region, basis: Basis, box: np.ndarray) -> Sample:
         if (part := region.part) is None:
             return basis.sample(box)
+        is_surface = part.is_surface or not np.ptp(box, axis=1).all()
         if (region, box.tobytes()) not in self._dense:
             self._dense = {key: kept for key, kept in self._dense.items() if key[0] is not region}
-            x, weights, normals = part.sample(box, _DENSE, np.random.default_rng(1), gathered=True)
+            x, weights, normals = part.sample(box, _DENSE, np.random.default_rng(1))
             self._dense[region, box.tobytes()] = Sample(x, weights, {NORMALS: normals})
-        is_surface = part.is_surface or not np.ptp(box, axis=1).all()
         found = basis.thinned(self._dense[region, box.tobytes()], is_surface)
         if isinstance(basis, Waves) or is_surface:
             return found

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import linalg, sparse
@@ -13,8 +13,13 @@ _SHIFT = 1e-14  # lets the normal equations be factorised; a few iterations win 
 _ITERATIONS = 4
 
 
-def normal_solver(matrix: Any, ridge: Any) -> Callable[[np.ndarray], np.ndarray]:
-    """Solves (A'A + ridge²) c = b, for a dense or sparse A."""
+class Solver(NamedTuple):
+    fit: Callable[[np.ndarray], np.ndarray]  # gives the c with the least |A c - b|² + |ridge c|², for a vector b
+    inverse: Callable[[np.ndarray], np.ndarray]  # applies that of A'A + ridge²
+
+
+def normal_solver(matrix: Any, ridge: Any) -> Solver:
+    """For a dense or sparse A, through the normal equations."""
     normal = matrix.T @ matrix
     diagonal = normal.diagonal() + ridge**2
     added = ridge**2 + _SHIFT * np.where(diagonal > 0, diagonal, 1)
@@ -29,7 +34,19 @@ def normal_solver(matrix: Any, ridge: Any) -> Callable[[np.ndarray], np.ndarray]
 
     exact = LinearOperator(normal.shape, lambda c: matrix.T @ (matrix @ c) + ridge**2 * c, dtype=float)
     preconditioner = LinearOperator(normal.shape, nearly, dtype=float)
-    return lambda b: cg(exact, b, rtol=1e-12, maxiter=_ITERATIONS, M=preconditioner)[0]
+
+    def inverse(b: np.ndarray) -> np.ndarray:
+        return cg(exact, b, rtol=1e-12, maxiter=_ITERATIONS, M=preconditioner)[0]
+
+    return Solver(lambda b: inverse(matrix.T @ b), inverse)
+
+
+def orthogonal_solver(matrix: Any, ridge: Any) -> Solver:
+    """Slower, and dense, but it keeps sight of what the normal equations lose below 1e-7 of the largest column."""
+    dense = matrix.toarray() if sparse.issparse(matrix) else matrix
+    lengths = linalg.norm(dense, axis=0)
+    q, r = linalg.qr(np.vstack([dense, np.diag(ridge + 1e-13 * np.where(lengths > 0, lengths, 1))]), mode="economic")
+    return Solver(lambda b: linalg.solve_triangular(r, b @ q[: len(b)]), lambda b: linalg.cho_solve((r, False), b))
 
 
 def least_ratio(above: np.ndarray, below: np.ndarray) -> float:

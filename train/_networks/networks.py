@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import copy
+import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -22,6 +23,7 @@ from pinnion.runtime import PinnionError
 from pinnion.runtime.format.manifest import Array
 from pinnion.runtime.format.slots import PARAMS
 from pinnion.train._arguments import keep_count
+from pinnion.train._geometry.poles import Pole, poles
 from pinnion.train._problems.derivatives import Index, closure
 from pinnion.train._problems.regions import Operator, System, derivative
 
@@ -66,12 +68,24 @@ def count_weights(network: Any, system: System) -> int:
     if isinstance(network, MLP):
         width, periodic = network.width, len(set(_periodic(network)))
         features, parts = len(system.box) + periodic + 2 * network.fourier, 1 + network.complex_weights
+        features += sum(1 + len(pole.centre) for pole in _poles(network, system))
         return parts * width * (features + 1 + (network.depth - 1) * (width + 1)) + (width + 1) * system.outputs
     weights: Any = nnx.state(network, nnx.Param) if isinstance(network, nnx.Module) else None
     if isinstance(network, linen.Module):
         with blamed({"x": Array((len(system.box),), "float64", rows=True)}):
             weights = jax.eval_shape(network.init, jax.random.key(0), np.zeros((3, len(system.box)))).get("params")
     return sum(np.size(leaf) * (1 + np.iscomplexobj(leaf)) for leaf in jax.tree.leaves(weights))
+
+
+def _poles(mlp: MLP, system: System) -> list[Pole]:
+    """None if it is to be periodic across the shape, since their features are not."""
+    if not (system.part and system.part.shape):
+        return []
+    return (
+        []
+        if {system.coordinates[axis] for axis in system.part.axes} & set(_periodic(mlp))
+        else poles(system.part.shape)
+    )
 
 
 def _periodic(mlp: MLP) -> list[str]:
@@ -164,7 +178,9 @@ def differentiate(fn: Callable[[jax.Array], Any], index: Index) -> Callable[[jax
 
 
 class Perceptron(Network):
-    """Its features are the scaled coordinates z that are not periodic, and waves, sin(z @ frequencies + phases)."""
+    """Its features are the scaled coordinates z that are not periodic; waves, sin(z @ frequencies + phases); and those
+    of a shape's poles.
+    """
 
     def __init__(self, mlp: MLP, system: System, middle: np.ndarray, radius: np.ndarray, seed: int) -> None:
         super().__init__(middle, radius)
@@ -182,11 +198,12 @@ class Perceptron(Network):
         self._plain = np.eye(size)[:, ~periodic]
         self._frequencies = np.tile(2 * np.pi * turns * (radius / np.ptp(system.box, axis=1))[:, None], 2)
         self._phases = np.repeat([0, np.pi / 2], turns.shape[1])
+        self._poles, self._axes = _poles(mlp, system), system.part.axes if system.part else ()
 
         activation = getattr(mlp.activation, "__name__", type(mlp.activation).__name__)
         self.identity = f"{activation} {self._frequencies.round(6).tolist()}"
 
-        features = self._plain.shape[1] + len(self._phases)
+        features = self._plain.shape[1] + len(self._phases) + len(self._poles) * (1 + len(self._axes))
         sizes = [features, *[mlp.width] * mlp.depth, system.outputs // (1 + mlp.complex_weights)]
         self.weights = {}
         for layer, shape in enumerate(itertools.pairwise(sizes)):
@@ -225,7 +242,8 @@ class Perceptron(Network):
         return jets, gradients
 
     def with_inputs(self, weights: Stored, gains: Any, shifts: Any) -> Stored:
-        kernel, rows = weights["layer_0/kernel"], np.pad(self._plain, ((0, 0), (0, len(self._phases))))
+        kernel = weights["layer_0/kernel"]
+        rows = np.pad(self._plain, ((0, 0), (0, len(kernel) - self._plain.shape[1])))
         stretched = kernel * (1 + (np.subtract(gains, 1) @ rows)[:, None])
         return {
             **weights,
@@ -237,7 +255,7 @@ class Perceptron(Network):
         found = {name: array.copy() for name, array in self.weights.items()}
         for name, old in weights.items():
             found[name][..., : old.shape[-1]] = 0  # the new units do not yet reach the old ones
-            found[name][tuple(map(slice, old.shape))] = old
+            found[name][tuple(map(slice, old.shape))] = old[: len(found[name])]  # another shape may have fewer poles
         return found
 
     def with_outputs(self, weights: Stored, gain: np.ndarray, shift: np.ndarray) -> Stored:
@@ -259,6 +277,9 @@ class Perceptron(Network):
         }
         return self._layers(weights), self._mlp.activation, {i: self._features(x, i) for i in indices}, wanted, sums
 
+    def _around(self, pole: Pole, x: jax.Array) -> jax.Array:
+        return pole.features(x[:, self._axes[0] : self._axes[-1] + 1])
+
     def _layers(self, weights: Weights) -> list[tuple[jax.Array, jax.Array]]:
         return [(weights[f"layer_{i}/kernel"], weights[f"layer_{i}/bias"]) for i in range(self._mlp.depth + 1)]
 
@@ -274,6 +295,7 @@ class Perceptron(Network):
             factor = np.prod(self._frequencies.T**index, axis=1) * stretch
             phases = self._phases + order * np.pi / 2
             found.append(factor.astype(x.dtype) * jnp.sin(_times(z, self._frequencies) + phases.astype(x.dtype)))
+        found += [differentiate(functools.partial(self._around, pole), index)(x) for pole in self._poles]
         features = jnp.concatenate(found, -1)
         return features.astype(jnp.result_type(x, 1j)) if self._mlp.complex_weights else features
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
@@ -18,7 +19,7 @@ from pinnion.runtime import PinnionError
 from pinnion.train._arguments import numbers
 from pinnion.train._geometry.parts import EmptyPart, Part
 
-from . import exact, scales, symbolic
+from . import drawing, exact, scales, symbolic
 from .coefficients import find_tables
 from .domain import Normal, On, Side, read_domain
 from .interfaces import Interfaces
@@ -337,6 +338,14 @@ class Problem(System):
             data=data,
             residual=lambda *given: as_reals(raw(*given)),
         )
+
+    def plot(self, path: str | os.PathLike[str] | None = None, *, points: Any = None) -> Any:
+        """Draw the shape, its named places and each term's points. Gives the Matplotlib figure, and saves it to `path`.
+
+        Args:
+            points: as for `train.program`.
+        """
+        return drawing.draw(self, self._joins, path, points)
 
     def scales(self) -> Scales:
         return scales.estimate(self)

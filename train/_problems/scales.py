@@ -34,15 +34,22 @@ def estimate(system: System) -> Scales:
         amplitude = _amplitudes(probes, offset, fields, owners)
         amplitude = (same_field * amplitude).max(1) @ fields
         residuals = {region.name: _residual_scale(own, offset, amplitude) for region, own in probes.items()}
-    return Scales(offset, amplitude, residuals)
+    return Scales(offset, amplitude, _least(system, residuals))
+
+
+def _least(system: System, residuals: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """An equation has its least scale in every piece, since what is lost in a good conductor is missed in a poor one."""
+    return {
+        region.name: np.min([residuals[other.name] for other in system.regions if other.terms == region.terms], 0)
+        for region in system.regions
+    }
 
 
 def around(system: System, offset: np.ndarray, amplitude: np.ndarray) -> Scales:
     """For fields whose sizes are known."""
     with np.errstate(all="ignore"):
-        return Scales(
-            offset, amplitude, {r.name: _residual_scale(probe(system, r), offset, amplitude) for r in system.regions}
-        )
+        residuals = {r.name: _residual_scale(probe(system, r), offset, amplitude) for r in system.regions}
+    return Scales(offset, amplitude, _least(system, residuals))
 
 
 def off_singular_faces(system: System, region: Region, scales: Scales, x: np.ndarray) -> np.ndarray:
@@ -141,9 +148,10 @@ def _offsets(system: System, probes: dict[Region, Probe], shared: np.ndarray) ->
 def _amplitudes(probes: dict[Region, Probe], offset: np.ndarray, fields: np.ndarray, owners: np.ndarray) -> np.ndarray:
     """Fields that a term drives directly come first, and then those that they drive in turn."""
     units, found = np.eye(len(fields)), np.zeros(len(fields))
-    columns, noise = [], []
+    columns, noise, is_weak = [], [], []
     for region, probe in probes.items():
         columns += [functools.partial(_column, probe, column, offset, fields) for column in range(region.width)]
+        is_weak += [region.role == "condition" and region.part is not None] * region.width
         # Rounding leaves a little of a condition that the offset meets exactly; that drives nothing.
         rounding = probe(offset * (1 + 1e-15), 0 * offset) - probe(offset, 0 * offset)
         noise += [1e3 * _rms(column) for column in rounding.T]
@@ -155,13 +163,18 @@ def _amplitudes(probes: dict[Region, Probe], offset: np.ndarray, fields: np.ndar
     while not found.all():
         alone: dict[int, list[float]] = {}
         coupled: dict[int, list[float]] = {}
-        for fn, held, floor in zip(columns, holds, noise, strict=True):
+        on_boundaries: dict[
+            int, list[float]
+        ] = {}  # a traction ties the pressure to a viscous stress, and that is small
+        for fn, held, floor, weak in zip(columns, holds, noise, is_weak, strict=True):
             base = fn(found)
             for f in held:
                 if not found[f] and _rms(base) > floor and (size := _balance(fn, found, units[f], base)):
-                    (alone if len(set(owners[held])) == 1 else coupled).setdefault(f, []).append(size)
+                    (alone if len(set(owners[held])) == 1 else on_boundaries if weak else coupled).setdefault(
+                        f, []
+                    ).append(size)
         # A weak coupling would ask for a huge amplitude, so there the smallest is believed.
-        sizes = {f: max(v) for f, v in alone.items()} or {f: min(v) for f, v in coupled.items()}
+        sizes = {f: max(v) for f, v in alone.items()} or {f: min(v) for f, v in (on_boundaries | coupled).items()}
         if not sizes:
             first = int(np.argmin(found))
             sizes = {first: float(np.abs(offset * fields[first]).max()) or 1.0}

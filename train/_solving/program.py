@@ -32,6 +32,7 @@ from pinnion.train._problems.derivatives import Index
 from pinnion.train._problems.initial import InitialValue
 from pinnion.train._problems.regions import INTERIOR, VALUES, JetRegion, Region, System, check_points
 from pinnion.train._problems.scales import off_singular_faces
+from pinnion.train._problems.slicing import with_slices
 
 from .limits import require_room
 
@@ -117,7 +118,8 @@ class Programs(abc.ABC):
         x = Array((len(self.problem.coordinates),), self.dtype.name, rows=True)
         entries = row_entries(self.fields(), {"x": x}, derivatives, self.state) | self.training()
         residual = self.residual()
-        return self.program(entries | (self.entry("residual", residual) if residual else {}), state)
+        whole = self.program(entries | (self.entry("residual", residual) if residual else {}), state)
+        return dataclasses.replace(whole, metadata=with_slices(self.problem, whole.metadata, {}))
 
 
 class Formulation(Programs):

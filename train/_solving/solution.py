@@ -20,7 +20,7 @@ from pinnion.runtime.format.history import unpack
 from pinnion.runtime.format.manifest import HISTORY, STEP
 from pinnion.runtime.format.slots import OPTIMIZER
 from pinnion.runtime.format.verdict import VERDICT, verdict
-from pinnion.runtime.plot import draw
+from pinnion.runtime.plot import AtPoints, draw
 from pinnion.train._arguments import numbers
 from pinnion.train._networks.ansatz import BOX, UNKNOWNS
 from pinnion.train._optimisers.objective import packed
@@ -28,12 +28,14 @@ from pinnion.train._problems.domain import On
 from pinnion.train._problems.problem import Problem
 from pinnion.train._problems.quadrature import quadrature
 from pinnion.train._problems.regions import NORMALS
+from pinnion.train._problems.slicing import with_slices
 
 from .advice import doubt
 from .attempt import FIELDS, Attempt, State
 from .budget import Budget
 from .program import Programs, RowFunction
 from .slabs import Slabs
+from .writing import write
 
 _MESSAGES = {
     "converged": "The loss fell as far as is useful.",
@@ -219,11 +221,30 @@ class Solution:
         metadata = {**program.metadata, VERDICT: verdict(self.error, self._doubt(), state)}
         return export.build(dataclasses.replace(program, metadata=metadata), path, targets=targets, overwrite=overwrite)
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
-        """Draw the solution, the residual and the history. Gives the Matplotlib figure, and saves it to `path`."""
-        residual = (lambda x: self.residual(*x.T)) if self._formulation.residual() else None
-        metadata = {**self._formulation.program({}).metadata, VERDICT: verdict(self.error, self._doubt(), self._state)}
-        return draw(metadata, self._state, self.history, lambda x: self(*x.T), residual, path)
+    def plot(self, path: str | os.PathLike[str] | None = None, **held: float) -> Any:
+        """Draw the solution, the residual and the history. Gives the Matplotlib figure, and saves it to `path`.
+
+        Args:
+            held: coordinates that are not drawn, each with its value: `z=0.2, t=1`.
+        """
+        metadata = with_slices(self._formulation.problem, self._formulation.program({}).metadata, held)
+        metadata[VERDICT] = verdict(self.error, self._doubt(), self._state)
+        return draw(metadata, self._state, self.history, *self._anywhere(), path)
+
+    def write(self, path: str | os.PathLike[str], **held: float) -> Path:
+        """Write the fields and the residual, on cells that fill the domain, as a .vtu or .vtk file for ParaView.
+
+        Args:
+            held: the value of each coordinate beyond the shape's, or beyond three of a box: `t=0.5`.
+        """
+        box = np.array(self._formulation.program({}).metadata["domain"])
+        return write(self._formulation.problem, box, *self._anywhere(), path, held)
+
+    def _anywhere(self) -> tuple[AtPoints, AtPoints | None]:
+        """The fields, and the residual if there is one, with no warning of points outside the domain."""
+        key, residual = (0,) * len(self._formulation.problem.coordinates), self._formulation.residual()
+        fields = functools.partial(self._evaluate, key, self._formulation.fields(key))
+        return fields, functools.partial(self._evaluate, "residual", residual) if residual else None
 
     def _at(self, key: Any, fn: RowFunction, /, *given: Any, **named: Any) -> Any:
         names = self._formulation.problem.coordinates
