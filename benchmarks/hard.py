@@ -11,9 +11,12 @@ import sys
 import time
 import warnings
 
-from hard_problems import CASES, FURTHER, REPORTED, errors
+from hard_problems import FURTHER, REPORTED, errors
+from shape_problems import SHAPES
 
 from pinnion import train
+
+CASES = REPORTED | FURTHER | SHAPES
 
 
 def row(name, seed, seconds):
@@ -23,13 +26,13 @@ def row(name, seed, seconds):
         warnings.simplefilter("always")
         solution = train.solve(case.problem, seed=seed, seconds=seconds)
     elapsed = time.perf_counter() - started
-    error, judged = errors(case, solution) if case.truth else (math.nan, math.nan)
+    error, judged = errors(case, solution) if case.truth or case.measure else (math.nan, math.nan)
     passed = judged <= case.figure and not warned if case.figure else bool(warned) or error < 1e-3
     cells = [
         name + " (short)" * (not passed),
         seed,
         f"{case.figure:.0e}" if case.figure else "right or warned",
-        (f"{error:.1e}" if case.truth else "") + f" ({judged:.1e})" * bool(case.offset),
+        (f"{error:.1e}" if case.truth or case.measure else "") + f" ({judged:.1e})" * bool(case.offset),
         f"{solution.error:.1e}" + ", warned" * bool(warned),
         f"{solution.seconds:.1f} s",
         f"{elapsed:.0f} s",
@@ -41,7 +44,7 @@ def row(name, seed, seconds):
 
 
 def main():
-    groups = {"reported": REPORTED, "further": FURTHER}
+    groups = {"reported": REPORTED, "further": FURTHER, "shapes": SHAPES}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join([*groups, *CASES])}")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])

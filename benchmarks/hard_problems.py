@@ -23,10 +23,13 @@ class Case(NamedTuple):
     truth: Callable[[], Any] | None  # gives the coordinates, and the values there with a column for each field
     figure: float | None  # the error to reach; None where a warning will do
     offset: float = 0.0  # taken from the field before it is judged
+    measure: Callable[[Any], float] | None = None  # of a solution: the error that is judged, if not that of its fields
 
 
 def errors(case, solution):
-    """The worst field's true error: as `solution.error` defines it, and less the case's offset."""
+    """The worst field's true error: as `solution.error` defines it, and as the case is judged."""
+    if case.measure:
+        return [case.measure(solution)] * 2
     points, expected = case.truth()
     found = solution(*points)
     found = np.stack(list(found.values()), -1) if isinstance(found, dict) else found

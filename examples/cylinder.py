@@ -1,4 +1,4 @@
-"""Steady flow past a cylinder in a channel: Schäfer and Turek's case 2D-1. It takes ten minutes.
+"""Steady flow past a cylinder in a channel: Schäfer and Turek's case 2D-1.
 
 They give a drag coefficient of 5.5795, and a pressure drop across the cylinder of 0.11752.
 """
@@ -35,6 +35,7 @@ problem = train.Problem(
     },
     domain={(x, y): channel},
 )
+options = {"network": train.MLP(20, 3), "points": train.Adaptive(1500)}
 
 
 def drag_and_drop(solution):
@@ -44,6 +45,6 @@ def drag_and_drop(solution):
 
 
 if __name__ == "__main__":
-    solution = train.solve(problem, seconds=600)
+    solution = train.solve(problem, tolerance=1e-2, seconds=600, **options)
     print(solution)
     print("drag coefficient {:.4f}, pressure drop {:.5f}".format(*drag_and_drop(solution)))

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import sympy as sp
-from scipy.interpolate import CubicSpline, make_interp_spline
+from scipy.interpolate import CubicSpline
 from sympy.utilities.lambdify import implemented_function
 
-from pinnion import train
+from pinnion import runtime, train
 from pinnion.runtime import PinnionError
 
 x, y, k = sp.symbols("x y k")
@@ -29,7 +29,7 @@ def value_of(known, points):
     (region,) = problem.regions
     with jax.enable_x64():
         jets = [dict.fromkeys(region.operators, np.ones((len(points), 1)))]
-        return np.asarray(region.residual(jnp, points, jets, {}, {})[0]) - 1
+        return np.asarray(region.residual(jnp, points, jets, problem.parameters, {})[0]) - 1
 
 
 @pytest.mark.slow
@@ -65,25 +65,51 @@ def test_a_known_function_of_fields_follows_the_chain_rule():
     np.testing.assert_allclose(found, residual(lambda a, b: sp.exp(a * b) * b), atol=1e-12)
 
 
-@pytest.mark.parametrize(("places", "order"), [(12, 0), (12, 2), (3, 1), (2, 0)])
-def test_a_table_is_scipys_spline(places, order):
-    grid = np.linspace(0, 1, places) ** 1.5
-    found = value_of(train.Table(grid, np.exp(grid))(x).diff(x, order), XS[:, None])
-    np.testing.assert_allclose(found, CubicSpline(grid, np.exp(grid))(XS, order), rtol=1e-10)
+@pytest.mark.parametrize(("places", "order"), [(12, 0), (12, 2), (5, 1), (3, 1), (2, 0)])
+def test_a_table_is_exact_for_polynomials(places, order):
+    grid, polynomial = np.linspace(0, 1, places) ** 1.5, np.polynomial.Polynomial([1, 2, -3, 4, 5][:places])
+    found = value_of(train.Table(grid, polynomial(grid))(x).diff(x, order), XS[:, None])
+    np.testing.assert_allclose(found, polynomial.deriv(order)(XS), rtol=1e-10)
+
+
+@pytest.mark.parametrize("order", [0, 1, 2])
+def test_a_table_of_noise_passes_through_it_smoothly(order):
+    values = np.random.default_rng(0).random(len(GRID))
+    table = train.Table(GRID, values)(x).diff(x, order)
+    before, after = (value_of(table, GRID[1:-1, None] + side) for side in (-1e-12, 1e-12))
+    np.testing.assert_allclose(before, after if order else values[1:-1], rtol=1e-7)
 
 
 def test_a_table_has_a_value_at_a_number():
     table = train.Table(GRID, np.exp(GRID))
-    assert float(table(0.3)) == pytest.approx(CubicSpline(GRID, np.exp(GRID))(0.3), rel=1e-12)
-    found = value_of(table(x) * table(0.3), XS[:, None])
-    np.testing.assert_allclose(found, float(table(0.3)) * CubicSpline(GRID, np.exp(GRID))(XS), rtol=1e-10)
+    assert float(table(0.3)) == pytest.approx(np.exp(0.3), rel=1e-7)
+    np.testing.assert_allclose(value_of(table(x) * table(0.3), XS[:, None]), np.exp(0.3 + XS), rtol=2e-6)
 
 
 def test_a_table_has_an_axis_for_each_argument():
-    ys, points = np.linspace(0, 1, 5), np.random.default_rng(0).random((9, 2))
-    values = np.sin(GRID[:, None] + 2 * ys)
-    expected = [make_interp_spline(ys, make_interp_spline(GRID, values)(a))(b) for a, b in points]
-    np.testing.assert_allclose(value_of(train.Table([GRID, ys], values)(x, y), points), expected, atol=1e-13)
+    def exact(a, b, c):
+        return a**4 * b + b**3 * c**2 - c
+
+    grids, points = [GRID, np.linspace(0, 1, 5), [0, 0.2, 1]], np.random.default_rng(0).random((9, 2))
+    table = train.Table(grids, exact(*np.meshgrid(*grids, indexing="ij")))
+    np.testing.assert_allclose(value_of(table(x, y, x * y), points), exact(*points.T, points.prod(1)), atol=1e-13)
+
+
+def test_tables_values_are_parameters_by_name():
+    first, second, named = (train.Table(GRID, n + GRID, name=name) for n, name in enumerate([None, None, "load"]))
+    assert list(line(u(x) - first(x)).parameters) == ["table"]
+    found = line(u(x) - second(x) - named(x) * first(x)).parameters
+    assert {name: values[0] for name, values in found.items()} == {"table_1": 0, "table_2": 1, "load": 2}
+
+
+@pytest.mark.slow
+def test_a_host_changes_a_tables_values(build, device):
+    problem = line(u(x).diff(x, 2) + train.Table(GRID, 2 + 0 * GRID, name="load")(x))
+    net = runtime.load(build(train.program(problem, network=train.MLP(8, 1))), device=device)
+    for values, exact in [(2 + 0 * GRID, XS * (1 - XS)), (6 * GRID, XS * (1 - XS**2))]:
+        net.set_state({"parameters/load": values})
+        net.fit(100)
+        np.testing.assert_allclose(net(XS[:, None]), exact, atol=1e-5)
 
 
 def test_a_table_keeps_its_edge_beyond_its_grid_and_warns():

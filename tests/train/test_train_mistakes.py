@@ -46,7 +46,6 @@ MISTAKES = {
     r"condition_2 \(u\(3, t\) = 0\) is outside the domain: it has x = 3": lambda: heat(sp.Eq(u(3, t), 0)),
     "outside the domain: it has t = -1": lambda: heat(equation=u(x, t).diff(t) - u(x, t - 1)),
     "condition_2 must be one scalar sp.Eq": lambda: heat(u(0, t) > 0),
-    "holds an integral": lambda: heat(sp.Integral(u(x, t), (x, 0, 1))),
     "has 1 arguments, but u has 2": lambda: heat(sp.Eq(u(0), 0)),
     "depends on more than the coordinates": lambda: heat(sp.Eq(u(k, t), 0), unknowns={k: 0.5}),
     r"interval of t, \(2, 0\), is reversed": lambda: heat(domain={x: (0, 1), t: (2, 0)}),
@@ -116,14 +115,6 @@ def test_relu_is_warned_of_under_second_derivatives_only(activation):
 def test_a_curved_activation_is_not_warned_of(activation):
     with warnings.catch_warnings(action="error"):
         train.program(heat(), network=train.MLP(activation=activation))
-
-
-@pytest.mark.parametrize("jump", [sp.Piecewise((1, x < 0.5), (10, True)), 1 + sp.Heaviside(x - 0.5)])
-def test_a_jump_inside_a_derivative_is_warned_of(jump):
-    with pytest.warns(UserWarning, match="loses the flux"):
-        heat(equation=sp.Eq(u(x, t).diff(t), (jump * u(x, t).diff(x)).diff(x)))
-    with warnings.catch_warnings(action="error"):
-        heat(equation=sp.Eq(u(x, t).diff(t), u(x, t).diff(x, 2) + jump))
 
 
 def test_conditions_are_printed_as_understood():

@@ -68,7 +68,7 @@ def cored():
 
 
 def test_a_problem_shows_its_boundaries_and_points(tmp_path):
-    found = panels(shape_problems.plate()[0].plot(tmp_path / "p.png", points=train.Sobol(300, boundary=40)))
+    found = panels(shape_problems.plate().problem.plot(tmp_path / "p.png", points=train.Sobol(300, boundary=40)))
     shape, points = lines(found["shape"]), lines(found["points"])
     assert list(shape) == ["edge", "hole"]
     assert len({line.get_color() for line in found["shape"].lines}) == 2

@@ -44,7 +44,7 @@ def in_divergence_form(
     translator: Translator, whole: sp.Expr, name: str, jumps: Callable[[sp.Piecewise, sp.Expr], bool]
 ) -> sp.Expr:
     """SymPy has already turned (k u')' into k u'' for a Piecewise k. This turns it back, where k `jumps` at a level."""
-    for atom, coefficient in _highest(whole, lambda atom: isinstance(atom, sp.Derivative)):
+    for atom, coefficient in (highest := _highest(whole, lambda atom: isinstance(atom, sp.Derivative))):
         along = translator.axes_of(sp.Tuple(*atom.variables))
         crossed = [
             (piecewise, level)
@@ -55,7 +55,9 @@ def in_divergence_form(
         if not crossed:
             continue
         own = [f for f in sp.Mul.make_args(sp.factor_terms(coefficient)) if f.has(*(each for each, _ in crossed))]
-        if any(field_uses(level) for _, level in crossed) or (len(own) == 1 and own[0].is_Pow):
+        # In u_tt = c² u_xx, the coefficient most likely never was inside.
+        is_wave = any(other.expr == atom.expr and not c.has(sp.Piecewise) for other, c in highest)
+        if is_wave or any(field_uses(level) for _, level in crossed):
             warnings.warn(
                 f"{name} has a coefficient that may jump before {atom}. It is taken as written, so the slope is "
                 f"continuous, and not the flux. Was the coefficient inside a derivative? {_EXPLICIT}.",
@@ -123,7 +125,10 @@ class Crossing:
             side = "-" if sides == translator.cuts.seen_by(jet.axes, self.minus) else "+"
             return sp.Symbol(f"{('re ', 'im ')[jet.output % 2] * (parts - 1)}{name}{'_' * bool(along)}{along}({side})")
 
-        return f"{sp.N(condition.xreplace({jet: symbol(jet) for jet in condition.atoms(Jet)}), 6)} = 0"
+        terms = sp.expand(condition.xreplace({jet: symbol(jet) for jet in condition.atoms(Jet)})).as_coefficients_dict()
+        sizes = {abs(c) for term, c in terms.items() if term != 1}
+        unit = sizes.pop() if len(sizes) == 1 else 1
+        return f"{sp.Add(*(sp.sympify(f'{float(c / unit):.6g}') * term for term, c in terms.items()))} = 0"
 
     def _strengths(self, whole: sp.Expr, name: str, has_dipole: bool) -> list[sp.Expr]:
         """Of the delta in `whole`, and of each of its derivatives along the normal.

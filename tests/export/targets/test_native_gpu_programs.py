@@ -115,6 +115,17 @@ def test_training_follows_the_cpu(tmp_path, make, kernels):
     np.testing.assert_allclose(*(host.evaluate("predict", x)["y"] for host in (gpu, cpu)), atol=1e-5)
 
 
+def test_gfortran_hands_the_device_addresses_to_the_examples_calls(build, tmp_path, require):
+    """It ignores `use_device` for a variable of the enclosing program, and on the host nothing shows that."""
+    native = build(export.inference(jnp.tanh, {"x": export.rows()}), "closure", ["native", "cuda"]) / "native"
+    source = ROOT / "examples/lorenz96_gpu/ensemble_openacc.f90"
+    flags = ["-c", "-fopenacc", "-foffload=disable", "-fdump-tree-omplower=lowered"]
+    run(require("gfortran"), *flags[:-1], native / "closure.f90", folder=tmp_path)
+    run("gfortran", *flags, source, folder=tmp_path)
+    (region,) = re.findall(r"oacc_host_data(.*?)GOACC_data_end", (tmp_path / "lowered").read_text(), re.S)
+    assert "predict" in region and "CHAIN" not in region
+
+
 def test_the_lorenz96_ensembles_build_and_follow_the_cpu(tmp_path, require):
     for tool in ("make", "g++", "gfortran", "nvcc", "hipcc"):
         require(tool)
