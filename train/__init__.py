@@ -8,8 +8,9 @@ from ._optimisers.gauss_newton import GaussNewton
 from ._optimisers.lbfgs import LBFGS
 from ._problems.coefficients import Table
 from ._problems.domain import On, inside, normal
+from ._problems.given import Observed, Residual
 from ._problems.ode import ODE
-from ._problems.problem import Observed, Problem, Residual
+from ._problems.problem import Problem
 from ._solving.program import program
 from ._solving.solution import Solution
 from ._solving.solve import solve

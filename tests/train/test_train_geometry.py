@@ -1,5 +1,7 @@
 """Problems on shapes: where their terms hold, their points, and their solutions."""
 
+import warnings
+
 import numpy as np
 import optax
 import pytest
@@ -10,7 +12,6 @@ from shape_problems import SHAPES
 from pinnion import runtime, train
 from pinnion.runtime import PinnionError
 from pinnion.train._geometry.poles import poles
-from support import ROOT
 from support.native_host import Host
 from support.pinn_reference import InJax
 from support.solving import error, quietly, residuals_of, within_tenfold
@@ -71,6 +72,13 @@ def test_a_problem_prints_its_places():
         "condition: u(x, y) = 0  for the boundary 'edge' where x > 0",
         "domain: (x, y) in Box((-1, -1), (1, 1), name='edge') - Ball((0, 0), 0.3, name='hole')",
     ]
+
+
+def test_two_materials_as_two_equations_are_warned_of():
+    with pytest.warns(UserWarning, match="other coefficients in other regions"):
+        on_plate(equations=[train.On(None, LAPLACE, where=x > 0), train.On(None, 5 * LAPLACE, where=x <= 0)])
+    with warnings.catch_warnings(action="error"):
+        on_plate(equations=[train.On(None, LAPLACE, where=x > 0), train.On(None, LAPLACE - 1, where=x <= 0)])
 
 
 def test_an_ansatz_holds_a_condition_on_a_curve():
@@ -170,12 +178,9 @@ def test_a_disc_marches_in_time(device):
 @exhaustive
 def test_fields_in_regions_of_their_own(device):
     V = v(x, y)
-    equations = [train.On("core", V.diff(x, 2) + V.diff(y, 2)), train.On(None, LAPLACE, where=~train.inside("core"))]
-    conditions = [
-        train.On("edge", U - x * y),
-        train.On("core", U - V),
-        train.On("core", nx * (U - V).diff(x) + ny * (U - V).diff(y)),
-    ]
-    problem = on_plate(*conditions, equations=equations, shape=SQUARE | train.Ball((0, 0), 0.5, name="core"))
+    equations = [train.On("right", V.diff(x, 2) + V.diff(y, 2)), train.On(None, LAPLACE, where=x < 0)]
+    conditions = [train.On("edge", U - x * y, where=x < 0), train.On("edge", V - x * y, where=x > 0)]
+    conditions += [(U - V).subs(x, 0), (U - V).diff(x).subs(x, 0)]
+    problem = on_plate(*conditions, equations=equations, shape=SQUARE | train.Box((0, -1), (1, 1), name="right"))
     solution = quietly(problem, tolerance=1e-5, device=device)
     assert solution(0.2, 0.3)["v"] == pytest.approx(0.06, rel=1e-4)

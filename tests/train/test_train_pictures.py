@@ -15,8 +15,6 @@ import sympy as sp
 from pinnion import train
 from pinnion.runtime import PinnionError
 from pinnion.runtime.plot import draw
-from pinnion.train._optimisers.objective import POINTS
-from pinnion.train._problems.drawing import first_points
 from pinnion.train._problems.slicing import with_slices
 from pinnion.train._solving.writing import write
 
@@ -98,13 +96,6 @@ def test_regions_interfaces_observations_and_own_points_are_drawn(cored, tmp_pat
 )
 def test_any_domain_is_drawn(domain, kinds, tmp_path):
     assert [axes.name for axes in panels(on(domain).plot(tmp_path / "p.png")).values()] == kinds
-
-
-@pytest.mark.slow
-def test_the_points_that_are_drawn_are_those_of_the_program(cored):
-    state = train.program(cored).state
-    for region, points in first_points(cored, None):
-        np.testing.assert_array_equal(points, state[POINTS + region.name])
 
 
 def test_only_the_inside_is_evaluated_and_coloured(pictured):

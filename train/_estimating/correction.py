@@ -128,7 +128,8 @@ def _solve(
     inside = [
         (b.sample.x, own.reshape(len(b.sample.x), -1).sum(1)) for b, own in squares if b.region in equations.interiors
     ]
-    return found, *map(np.concatenate, zip(*inside, strict=True))
+    x, left_there = map(np.concatenate, zip(*inside, strict=True))
+    return found, x, left_there
 
 
 def _sources(equations: ErrorEquations, block: Block, before: Correction | None) -> np.ndarray:

@@ -73,12 +73,12 @@ class Part:
     def emphasis(self, x: np.ndarray, order: int) -> np.ndarray:
         """What the residuals of an equation of this order are multiplied by.
 
-        At a re-entrant corner the solution's derivatives have no bound, and the plain residual is not square-integrable.
+        At a re-entrant corner the solution's derivatives have no bound, and neither has the plain residual's norm.
         """
         if self.shape is None:
             return np.ones(len(x))
         reach = _CORNER_REACH * np.ptp(self.shape.bounds, axis=1).max()
-        return np.minimum(self.shape.clearance(x[:, self.axes]) / reach, 1) ** (order / 2)
+        return np.minimum(self.shape.clearance(x[:, self.axes]) / reach, 1) ** order
 
     def _candidates(
         self, box: np.ndarray, n: int, random: np.random.Generator, gathered: bool

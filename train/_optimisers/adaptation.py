@@ -39,7 +39,7 @@ def draw(ansatz: Ansatz, regions: Sequence[Region], every: int) -> list[Stage]:
     """Fresh points for each of `regions`."""
 
     def fn(call: StageCall) -> tuple[Arrays, Arrays]:
-        state, changes = call.state, {}
+        state, changes = call.state, dict[str, jax.Array]()
         for stream, region in enumerate(regions):
             streams, box = [state[STEP], stream, 0], ansatz.at(state).box_of(region)
             x = points.scatter(state[KEY], streams, box, state[POINTS + region.name])
@@ -100,7 +100,7 @@ def adapt(objective: Objective, regions: Sequence[Region], every: int) -> list[S
         moved = (jax.vmap(move)(moving) if call.family == "gpu" else jax.lax.map(move, moving)).reshape(
             tiles * rows, -1
         )
-        changes = {}
+        changes = dict[str, jax.Array]()
         for region, x, n, start in zip(group.regions, xs, counts, starts, strict=False):
             if n:
                 changes |= as_state(region, *unpacked(jnp.concatenate([x[:-n], moved[start : start + n]]), size))

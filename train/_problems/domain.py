@@ -54,7 +54,7 @@ def normal(*coordinates: Any) -> tuple[sp.Symbol, ...]:
 
 
 def inside(name: str) -> sp.Basic:
-    """The SymPy condition of being in the region of this name: `sp.Piecewise((400, train.inside("core")), (1, True))`."""
+    """The SymPy condition of being in the region of this name, for an `sp.Piecewise` or a `where`."""
     return Side(f"inside({name})", real=True) > 0
 
 

@@ -13,12 +13,12 @@ import numpy as np
 from pinnion.runtime import PinnionError
 from pinnion.runtime.format.slices import Slice
 from pinnion.runtime.plot import new_figure, saved
-from pinnion.train._geometry.points import Sampler, Sobol
+from pinnion.train._geometry.points import Sobol
 
-from .regions import INTERIOR, Region, System, check_points
+from .regions import Region, System
+from .sampling import first_points, least_points, read_points
 from .slicing import slice_of
 
-_WIDTH = 20  # of the default network's two layers, which the default number of points follows
 _DOTS = 4096  # that make a curve or a surface
 _MOST_DRAWN = 20_000  # of a term's points
 _MOST_IN_LEGEND = 24
@@ -65,32 +65,13 @@ def draw(problem: System, interfaces: Collection[str], path: str | os.PathLike[s
     return saved(figure, path)
 
 
-def first_points(problem: System, points: Any) -> Iterator[tuple[Region, np.ndarray]]:
-    """Each region's, as a program with the default network and seed starts with them."""
-    random, own, size = np.random.default_rng([0, 1]), None, len(problem.box)
-    if points is None:
-        weights = _WIDTH * (size + 1) + (_WIDTH + 1) * (_WIDTH + problem.outputs)
-        n, enough = min(256 * 4 ** (size - 1), 2048), 2 * weights // problem.regions[0].width
-        points = Sobol(max(n, enough) if size > 1 and enough <= 8192 else n)
-    elif not isinstance(points, Sampler):
-        if np.ndim(points) == 0:
-            raise PinnionError(f"`points` must be an array, or a sampler such as train.Sobol(1000), not {points!r}.")
-        points = Sobol(len(own := check_points(points, INTERIOR, problem)))
-    for region in problem.regions:
-        if region.points is not None:
-            yield region, region.points
-        elif own is not None and region.is_interior:
-            yield region, own[region.holds(own)]
-        elif region.part:
-            yield region, points.draw_in(region.part, region.box, random, region.is_interior).x
-        else:
-            yield region, points.draw(region.box, random, region.is_interior)
-
-
 def _terms(problem: System, points: Any) -> list[tuple[Region, str, np.ndarray]]:
     """A region, a label and the points of the terms that share them, over all the pieces of the domain."""
     found: dict[str, list[tuple[Region, np.ndarray]]] = {}
-    for region, x in first_points(problem, points):
+    sampler, own = read_points(Sobol(least_points(len(problem.box))) if points is None else points, problem)
+    random = np.random.default_rng([0, 1])
+    for region in problem.regions:
+        x = first_points(problem, region, sampler, own, random)[0]
         found.setdefault(", ".join(region.terms), []).append((region, x))
     joined = [(each[0][0], names, np.concatenate([x for _, x in each])) for names, each in found.items()]
     return [(region, f"{names} ({len(x):,})", x) for region, names, x in joined if len(x)]

@@ -14,7 +14,8 @@ from pinnion.runtime import PinnionError
 from pinnion.train._geometry.parts import Part
 
 from .domain import normal
-from .symbolic import Jet, Translator, compiled, field_uses
+from .lambdas import compiled
+from .symbolic import Jet, Translator, field_uses
 
 _ROUNDING, _POINTS = 1e-10, 256
 

@@ -99,7 +99,7 @@ class Interfaces:
         axes, x = list(self.translator.axes_of(level)), self._probes
         if is_line := len(axes) == 1:
             x = np.repeat(x[:1], _LINE + 1, 0)
-            x[:, axes[0]] = np.linspace(*self._box[axes[0]], _LINE + 1)
+            x[:, axes[0]] = np.linspace(self._box[axes[0], 0], self._box[axes[0], 1], _LINE + 1)
         values = self._at(level, x)
         x, above = (
             x[np.abs(values) > 1e-12 * np.nanmax(np.abs(values))],
@@ -148,8 +148,8 @@ class Interfaces:
     def _add(self, level: sp.Expr, is_delta: bool, name: str) -> None:
         if not self._is_fixed(level):
             raise PinnionError(
-                f"{name} has an interface at {level} = 0, which depends on more than the coordinates. Put it at a fixed "
-                "place, or smooth the jump, as with sp.tanh."
+                f"{name} has an interface at {level} = 0, which depends on more than the coordinates. Put it at a "
+                "fixed place, or smooth the jump, as with sp.tanh."
             )
         axes = self.translator.axes_of(level)
         if isinstance(level, Side):
@@ -220,7 +220,7 @@ class Interfaces:
         return np.all([(self._sides(x) == sides).all(1) for x, sides in both], 0)
 
     def _cut(self, levels: Sequence[sp.Expr]) -> None:
-        inside, pairs = {}, dict[tuple[tuple[bool, ...], ...], Interface]()
+        inside, pairs = dict[tuple[bool, ...], np.ndarray](), dict[tuple[tuple[bool, ...], ...], Interface]()
         for interface in self._found:
             box = self._box.copy()
             if interface.part is None:
@@ -236,8 +236,8 @@ class Interfaces:
             inside.setdefault(tuple(self._sides(x[None])[0].tolist()), x)
         if len(pieces := sorted(inside)) > MOST_PIECES:
             raise PinnionError(
-                f"The interfaces cut the domain into over {MOST_PIECES} pieces. Smooth the coefficient, as with sp.tanh "
-                "or a train.Table."
+                f"The interfaces cut the domain into over {MOST_PIECES} pieces. Smooth the coefficient, as with "
+                "sp.tanh or a train.Table."
             )
         signs = [{level: 1 if self._at(level, inside[p][None])[0] > 0 else -1 for level in levels} for p in pieces]
         own = [interface.level for interface in self._found]

@@ -6,9 +6,10 @@ n [u] δ, where [u] is the jump. In an equation the deltas of each order must ca
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import sympy as sp
@@ -16,6 +17,7 @@ from sympy.core.function import AppliedUndef
 
 from pinnion.runtime import PinnionError
 
+from .domain import On
 from .symbolic import SWITCHES, Jet, Translator, field_uses, level_of
 
 _EXPLICIT = "Keep the flux whole inside sp.Derivative, as in sp.Derivative(k * u(x).diff(x), x)"
@@ -32,9 +34,10 @@ def factors(whole: sp.Expr) -> Iterator[tuple[sp.Expr, sp.Expr]]:
             yield atom, flat.diff(dummy).xreplace(back)
 
 
-def _highest(whole: sp.Expr, along: Callable[[sp.Derivative], bool]) -> list[tuple[sp.Derivative, sp.Expr]]:
+def leading_terms(whole: sp.Expr, along: Callable[[sp.Derivative], bool] = bool) -> list[tuple[sp.Derivative, sp.Expr]]:
     """Of the `factors` that are derivatives of a field and pass a test, each field's highest."""
-    found = [(atom, c) for atom, c in factors(whole) if isinstance(atom.args[0], AppliedUndef) and along(atom)]
+    found = [(atom, c) for atom, c in factors(whole) if atom.is_Derivative and isinstance(atom.expr, AppliedUndef)]
+    found = [(atom, c) for atom, c in found if along(atom)]
     return [
         (a, c) for a, c in found if all(b.derivative_count <= a.derivative_count for b, _ in found if b.expr == a.expr)
     ]
@@ -44,7 +47,7 @@ def in_divergence_form(
     translator: Translator, whole: sp.Expr, name: str, jumps: Callable[[sp.Piecewise, sp.Expr], bool]
 ) -> sp.Expr:
     """SymPy has already turned (k u')' into k u'' for a Piecewise k. This turns it back, where k `jumps` at a level."""
-    for atom, coefficient in (highest := _highest(whole, lambda atom: isinstance(atom, sp.Derivative))):
+    for atom, coefficient in (highest := leading_terms(whole)):
         along = translator.axes_of(sp.Tuple(*atom.variables))
         crossed = [
             (piecewise, level)
@@ -73,6 +76,21 @@ def in_divergence_form(
         flux = coefficient * sp.Derivative(atom.expr, half)
         whole += sp.Derivative(flux, half) - flux.diff(half)
     return whole
+
+
+def warn_of_materials(equations: Mapping[str, tuple[On, sp.Expr]]) -> None:
+    """If equations in different regions give the same high derivative different coefficients."""
+    for (name, (on, whole)), (other_name, (other_on, other)) in itertools.combinations(equations.items(), 2):
+        ours, theirs = dict(leading_terms(whole)), dict(leading_terms(other))
+        differ = [atom for atom in ours if atom.derivative_count > 1 and theirs.get(atom, ours[atom]) != ours[atom]]
+        if differ and (on.name, on.where) != (other_on.name, other_on.where):
+            warnings.warn(
+                f"{name} and {other_name} give {differ[0]} other coefficients in other regions. The slope will be "
+                "continuous between them, and not the flux. For two materials write one equation, whose coefficient is "
+                "sp.Piecewise((k1, train.inside(name)), (k2, True)).",
+                stacklevel=3,
+            )
+            return
 
 
 def interface_levels(translator: Translator, whole: sp.Expr, name: str) -> dict[sp.Expr, bool]:
@@ -105,7 +123,7 @@ class Crossing:
     def conditions(self, whole: sp.Expr, name: str) -> list[sp.Expr]:
         """What must vanish, for the equation `whole` to hold across it."""
         deltas = [delta for delta in whole.atoms(sp.DiracDelta) if self._switches(delta)]
-        for atom, coefficient in _highest(whole, self._crosses) if deltas else ():
+        for atom, coefficient in leading_terms(whole, self._crosses) if deltas else ():
             if coefficient.has(sp.Derivative if atom.derivative_count > 1 else atom.expr):
                 raise PinnionError(f"{name} is not linear in what its delta makes jump, at {atom}. {_EXPLICIT}.")
         has_dipole = any(len(d.args) > 1 or any(e.has(d) for e in whole.atoms(sp.Derivative)) for d in deltas)
@@ -170,7 +188,7 @@ class Crossing:
         return sp.Add(*(n * rewritten.diff(x) for n, x in zip(self.normal, self.translator.symbols, strict=True)))
 
     def _crosses(self, atom: sp.Expr) -> bool:
-        along = self.translator.axes_of(sp.Tuple(*getattr(atom, "variables", ())))
+        along = self.translator.axes_of(sp.Tuple(*atom.variables))
         return any(self.normal[axis] != 0 for axis in along)
 
     def _switches(self, switch: sp.Basic) -> bool:

@@ -27,7 +27,7 @@ def part_of(translator: Translator, on: On, is_region: bool, what: str) -> Part:
     part = named_part(translator.part, on.name, is_region, what)
     if on.where is None:
         return part
-    symbols = getattr(on.where, "free_symbols", set())
+    symbols: set[sp.Symbol] = getattr(on.where, "free_symbols", set())
     if not isinstance(on.where, sp.logic.boolalg.Boolean) or on.where.is_Symbol or on.where.has(sp.Eq):
         raise PinnionError(
             f"The `where` of {what} must be SymPy inequalities, such as (x > 0) & (y < 1), not {on.where!r:.60}. "
@@ -107,7 +107,7 @@ def _check_sites(system: System, region: JetRegion, x: np.ndarray, what: str) ->
     places, whole = region.places(x), system.values()
     if (inside := whole.holds(places.reshape(-1, x.shape[1])).reshape(len(places), -1)).all():
         return
-    jets = random.uniform(0.5, 1, (2, len(places), len(region.operators), len(x), system.outputs))
+    jets, others = random.uniform(0.5, 1, (2, len(places), len(region.operators), len(x), system.outputs))
     data = {key: np.resize(rows, (len(x), *rows.shape[1:])) for key, rows in region.data.items()}
 
     def residuals(jets: np.ndarray) -> np.ndarray:
@@ -116,7 +116,7 @@ def _check_sites(system: System, region: JetRegion, x: np.ndarray, what: str) ->
             found = region.residual(np, x, by_site, system.unknowns | system.parameters, data)
         return np.nan_to_num(np.array(np.broadcast_arrays(x[:, 0], *found)))
 
-    counts = (residuals(jets[0]) != residuals(np.where(inside[:, None, :, None], *jets))).any(0)
+    counts = (residuals(jets) != residuals(np.where(inside[:, None, :, None], jets, others))).any(0)
     if (outside := places[~inside & counts]).size:
         try:
             check_points(outside, what, system)

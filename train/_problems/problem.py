@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import sympy as sp
 from sympy.core.function import AppliedUndef
 
-from pinnion.export.program.user_code import blamed
 from pinnion.runtime import PinnionError
 from pinnion.train._arguments import numbers
 from pinnion.train._geometry.parts import EmptyPart, Part
@@ -22,51 +19,19 @@ from pinnion.train._geometry.parts import EmptyPart, Part
 from . import drawing, exact, scales, symbolic
 from .coefficients import find_tables
 from .domain import Normal, On, Side, read_domain
+from .given import Observed, Residual, function_region, observed_place
 from .interfaces import Interfaces
+from .jumps import warn_of_materials
 from .placing import check_words, jet_region, part_of
 from .regions import (
     INTERIOR,
-    VALUES,
     Constants,
-    FunctionRegion,
     JetRegion,
     Region,
     Scales,
     System,
-    as_reals,
-    check_points,
     named_by,
 )
-
-
-@dataclass(frozen=True, eq=False)
-class Observed:
-    """Measured `values` of `expression`, a field or any expression in fields, at `points`.
-
-    `points` maps each coordinate to a 1-D array, or to one number for all the values.
-    """
-
-    expression: sp.Expr
-    points: Mapping[sp.Symbol | str, Any]
-    values: Any
-    _: KW_ONLY
-    name: str | None = None
-
-
-@dataclass(frozen=True, eq=False)
-class Residual:
-    """A term that SymPy cannot say, over the user's own `points`, (n, coordinates).
-
-    `fn(u, point, data)` is plain JAX for one point, and returns a number or a vector that should vanish. `u` maps a
-    point to the field, or to a dict of several. `data` is this point's row of an array, or of each in a dict. With no
-    data, `fn(u, point)` will do. `fn` also gets, by keyword, each unknown and parameter that it names.
-    """
-
-    name: str
-    fn: Callable[..., Any]
-    points: Any
-    _: KW_ONLY
-    data: Any = None
 
 
 class Problem(System):
@@ -137,9 +102,10 @@ class Problem(System):
         self.regions = self._inside(interfaces, INTERIOR, main, self.part) if main else []
         for name, given in self._written.items():
             if isinstance(given, Residual):
-                self.regions.append(self._function(name, given, name in dict(listed[0])))
+                self.regions.append(function_region(self, name, given, name in dict(listed[0])))
             elif isinstance(given, Observed):
-                self.regions.append(self._observed(name, translator.components(expressions[name], name), given))
+                components = translator.components(expressions[name], name)
+                self.regions.append(self._region({name: components}, **observed_place(self, name, components, given)))
             elif name in inner and name not in main:
                 self.regions += self._inside(interfaces, name, [name], parts[name])
             elif name not in (*main, *self.exact):
@@ -148,6 +114,8 @@ class Problem(System):
         self._all_terms = (*self.terms, *self.exact)
         _check_distinct(self._all_terms, "terms")
         self._find_limits({name: expressions[name] for name in inner})
+        if not self.pieces:
+            warn_of_materials({name: (self._written[name], expressions[name]) for name in inner if name not in main})
 
     def _read_fields(self, expressions: Mapping[str, sp.Expr], fields: Sequence[sp.Expr]) -> symbolic.Translator:
         written = {**expressions, **{f"The ansatz of {field}": form for field, form in self._ansatz.items()}}
@@ -221,8 +189,13 @@ class Problem(System):
         for crossing, (box, part), where in interfaces.crossings:
             conditions = []
             for term, limited in equations.items():
-                if limited is None or limited.holds((part or Part()).sample(box, 64, np.random.default_rng(0)).x).all():
-                    conditions += crossing.conditions(interfaces.equations[term], term)
+                share = 1.0
+                if limited:
+                    share = limited.holds((part or Part()).sample(box, 256, np.random.default_rng(0)).x).mean()
+                own = crossing.conditions(interfaces.equations[term], term) if share else []
+                if own and share < 1:
+                    raise PinnionError(f"{term} holds on only a part of an interface. Let it hold on all of it.")
+                conditions += own
             if conditions:
                 name = f"interface_{len(found) + 1}" if len(interfaces.crossings) > 1 else "interface"
                 self._joins[name] = ", ".join(map(crossing.describe, conditions)), where
@@ -245,7 +218,7 @@ class Problem(System):
                 )
                 raise PinnionError(f"No equation holds around {place}. Add one there, or make the domain smaller.")
 
-    def integrand(self, written: Any, on: On) -> tuple[JetRegion, Part]:
+    def _integrand(self, written: Any, on: On) -> tuple[JetRegion, Part]:
         """A region whose first residuals are an expression's real parts, and where `on` says to integrate it."""
         whole, what, translator = sp.sympify(written, strict=True), "The integrand", self._translator
         self._check_symbols({what: sp.Tuple(whole, *map(sp.Symbol, self.unknowns))})
@@ -259,85 +232,6 @@ class Problem(System):
         components += translator.components(translator.field(self.fields[0]), what)  # so that it holds some field
         place: dict[str, Any] = {"name": "", "role": "observation", "box": self.box, "part": part, "data": {}}
         return jet_region(self, translator, {"": components}, what, **place), part
-
-    def _observed(self, name: str, parts: list[sp.Expr], given: Observed) -> JetRegion:
-        values = numbers(given.values, f"The values of {name}")
-        if values.ndim > 1:
-            raise PinnionError(
-                f"The values of {name} have shape {values.shape}, which would broadcast against the field's "
-                f"({values.size},). Give a 1-D array, with .ravel()."
-            )
-        values = np.atleast_1d(values)
-        if not isinstance(given.points, Mapping):
-            raise PinnionError(f"The points of {name} must be a dict from each coordinate to its values: {{x: xs}}.")
-        columns = {str(key): numbers(v, f"The {key} of {name}", real=True) for key, v in given.points.items()}
-        needed = {symbol.name for part in parts for symbol in part.free_symbols} & set(self.coordinates)
-        if stray := sorted(set(columns) - set(self.coordinates)):
-            raise PinnionError(f"{name} gives {stray[0]}, which is in no domain: {', '.join(self.coordinates)}.")
-        if missing := sorted(needed - set(columns)):
-            raise PinnionError(f"{name} does not say at which {missing[0]} it was observed. Add it to its points.")
-        for key, column in columns.items():
-            if column.shape not in ((), values.shape):
-                raise PinnionError(
-                    f"{name} has {len(values)} values, but its {key} has shape {column.shape}. Give 1-D arrays of the "
-                    "same length."
-                )
-        middle = self.values().uniform(np.random.default_rng(0), 1)[0] if self.part else self.box.mean(1)
-        filled = [columns.get(key, place) for key, place in zip(self.coordinates, middle, strict=True)]
-        points = check_points(np.stack([np.broadcast_to(column, values.shape) for column in filled], 1), name, self)
-        reals = np.stack([values.real, values.imag], 1)[:, : len(parts)]
-        return self._region(
-            {name: parts}, name=name, role="observation", box=self.box, points=points, data={VALUES: reals}
-        )
-
-    def _function(self, name: str, given: Residual, is_equation: bool) -> FunctionRegion:
-        points = check_points(given.points, name, self)
-        is_dict = isinstance(given.data, Mapping)
-        columns = given.data if is_dict else {} if given.data is None else {"values": given.data}
-        data = {}
-        for key, column in columns.items():
-            found = numbers(column, f"The data of {name}")
-            if found.shape[:1] != points.shape[:1]:
-                raise PinnionError(
-                    f"{name} has {len(points)} points, but its data{f' {key!r}' * is_dict} has shape {found.shape}. "
-                    "Give a row for each point."
-                )
-            is_index = np.asarray(column).dtype.kind in "iu" and np.abs(found).max(initial=0) < 2**31
-            data[str(key)] = found.astype(np.int32) if is_index else found
-
-        def raw(outputs: Callable[..., Any], point: jax.Array, constants: Constants, row: Mapping[str, Any]) -> Any:
-            def u(at: Any) -> Any:
-                at = jnp.asarray(at, point.dtype)
-                if at.size != point.size:
-                    raise PinnionError(f"{name} calls u on shape {at.shape}, but u takes one point, {point.shape}.")
-                at = at.reshape(point.shape)
-                return self.present(self.shown(at, outputs(at), constants))
-
-            own, named = row if is_dict else row.get("values"), named_by(given.fn, constants)
-            takes_data = given.data is not None or _wants_third(given.fn, named)
-            return jnp.asarray(given.fn(u, point, *[own] * takes_data, **named))
-
-        with jax.enable_x64(), blamed({}):
-            shape = jax.eval_shape(
-                lambda *given: raw(lambda at: jnp.full(self.outputs, at.sum()), *given),
-                points[0],
-                self.unknowns | self.parameters,
-                {key: column[0] for key, column in data.items()},
-            )
-        if sum(size > 1 for size in shape.shape) > 1 or shape.size == 0:
-            raise PinnionError(
-                f"{name} returns shape {shape.shape} for one point, but must return a number or a vector. A shape "
-                "(n,) against (n, 1) broadcasts to (n, n): look for one in its data."
-            )
-        return FunctionRegion(
-            name=name,
-            role="equation" if is_equation else "condition",
-            terms={name: shape.size * (1 + (shape.dtype.kind == "c"))},
-            box=self.box,
-            points=points,
-            data=data,
-            residual=lambda *given: as_reals(raw(*given)),
-        )
 
     def plot(self, path: str | os.PathLike[str] | None = None, *, points: Any = None) -> Any:
         """Draw the shape, its named places and each term's points. Gives the Matplotlib figure, and saves it to `path`.
@@ -412,15 +306,6 @@ def _name(given: Any, kind: str) -> list[tuple[str, Any]]:
         else (f"{kind}_{number}" if len(terms) > 1 else kind, term)
         for number, term in enumerate(terms, 1)
     ]
-
-
-def _wants_third(fn: Callable[..., Any], named: Constants) -> bool:
-    """Whether `fn` has a third positional parameter, which neither a default nor one of the `named` fills."""
-    return any(
-        p.kind is p.VAR_POSITIONAL
-        or (at == 2 and p.kind < p.KEYWORD_ONLY and p.default is p.empty and p.name not in named)
-        for at, p in enumerate(inspect.signature(fn).parameters.values())
-    )
 
 
 def _constants(given: Mapping[Any, Any] | None, kind: str) -> dict[str, np.ndarray]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from pinnion.train._geometry.shapes import PointSet
 _MOST_POINTS, _ORDER = 2**19, 8
 
 
-def quadrature(part: Part, breaks: Sequence[np.ndarray], held: Mapping[int, float]) -> PointSet:
+def quadrature(part: Part, breaks: np.ndarray, held: Mapping[int, float]) -> PointSet:
     """The shape's own rule, times Gauss's between the `breaks` of each coordinate that is not `held`."""
     size, is_cut = len(breaks), any(axis in held for axis in part.axes)
     points = PointSet(np.zeros((1, size)), np.ones(1), np.zeros((1, size)))

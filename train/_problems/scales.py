@@ -38,7 +38,7 @@ def estimate(system: System) -> Scales:
 
 
 def _least(system: System, residuals: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """An equation has its least scale in every piece, since what is lost in a good conductor is missed in a poor one."""
+    """An equation has its least scale in every piece, since flux lost in a good conductor is missed in a poor one."""
     return {
         region.name: np.min([residuals[other.name] for other in system.regions if other.terms == region.terms], 0)
         for region in system.regions

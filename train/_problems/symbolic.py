@@ -19,11 +19,12 @@ from pinnion.runtime import PinnionError
 from pinnion.train._geometry.parts import Part
 from pinnion.train._geometry.shapes import PointSet
 
-from .coefficients import Known, Table, known, side, warn_beyond_grid
-from .derivatives import Index, closure
+from .coefficients import Table, known, side, warn_beyond_grid
+from .derivatives import Index
 from .domain import Normal, Side
 from .integrals import NODES, Mean, Rule, as_mean, depth
-from .regions import NORMALS, VALUES, Constants, Jets, Operator, derivative
+from .lambdas import channels, compiled, gather_sums
+from .regions import NORMALS, VALUES, Constants, Jets, derivative
 
 Site = tuple[sp.Expr, ...]  # every coordinate of a place where fields are evaluated
 
@@ -185,9 +186,9 @@ class Translator:
             return sp.Symbol(f"_{node.dummy_index}", real=True)
         if not node.args:
             return node
-        if self.piece is not None and isinstance(node, SWITCHES):
-            if sign := self.cuts.signs[self.piece].get(level_of(node)):
-                return node.func(sign, 0) if node.is_Relational else node.func(sign, *node.args[1:])
+        signs = {} if self.piece is None else self.cuts.signs[self.piece]
+        if isinstance(node, SWITCHES) and (sign := signs.get(level_of(node))):
+            return node.func(sign, 0) if node.is_Relational else node.func(sign, *node.args[1:])
         if isinstance(node, sp.Integral):
             inner, *limits = map(replace(self, piece=None).rewrite, node.args)
             return as_mean(node, inner, limits, self.constants, self.is_complex)
@@ -295,7 +296,7 @@ class Translator:
         sites = list(dict.fromkeys(self.site(jet) for jet in jets))
         atoms = {sp.Dummy(real=True): (sites.index(self.site(j)), derivative(j.index), j.output) for j in jets}
         parts = [part.xreplace(dict(zip(jets, atoms, strict=True))) for part in components]
-        parts, atoms = min((parts, atoms), _gather_sums(parts, atoms), key=lambda pair: _channels(pair[1]))
+        parts, atoms = min((parts, atoms), gather_sums(parts, atoms), key=lambda pair: channels(pair[1]))
         names, normals = list(self.constants), sorted(sp.Tuple(*parts).atoms(Normal), key=sp.default_sort_key)
         nodes, weights = rule.on(depth(sp.Tuple(*components))) if rule else (np.zeros((0, 1)), np.ones(1))
         weight, total = sp.Dummy(real=True), sp.Function("_total")
@@ -360,56 +361,3 @@ class Translator:
             return moved
 
         return move
-
-
-def compiled(symbols: Sequence[sp.Symbol], parts: Sequence[sp.Expr]) -> Callable[[ModuleType], Callable[..., Any]]:
-    # SymPy prints 15 digits of a float64, and would hand JAX whole numbers that overflow its integers.
-    exact = [
-        part.xreplace({n: sp.Float(n, 20) for n in part.atoms(sp.Number) if n.is_Float or 2**31 <= abs(n) < sp.oo})
-        for part in parts
-    ]
-    own = {type(use).__name__: use.evaluate for part in parts for use in part.atoms(Known)}
-
-    @functools.cache
-    def function(xp: ModuleType) -> Callable[..., Any]:
-        functions = own | {"_total": functools.partial(xp.sum, axis=0), "Clip": xp.clip}
-        modules = [functions, "scipy" if xp is np else "jax"]
-        return sp.lambdify(symbols, exact, modules, dummify=True, cse=True, docstring_limit=0)
-
-    return function
-
-
-Atoms = dict[sp.Symbol, tuple[int, Operator, int]]  # site, operator, output
-
-
-def _channels(atoms: Atoms) -> int:
-    """How many channels the network must carry."""
-    operators = {operator for _, operator, _ in atoms.values()}
-    return len(_below(operators) | operators)
-
-
-def _below(operators: set[Operator]) -> set[Operator]:
-    indices = {index for operator in operators for index, _ in operator}
-    return {derivative(lower) for index in indices for lower in closure([index]) if lower != index}
-
-
-def _gather_sums(parts: Sequence[sp.Expr], atoms: Atoms) -> tuple[list[sp.Expr], Atoms]:
-    """Replace top derivatives that appear only in a fixed combination, such as a Laplacian, by that combination."""
-    below = _below({operator for _, operator, _ in atoms.values()})
-    top = [symbol for symbol, (_, operator, _) in atoms.items() if operator not in below]
-    atoms, gathered = dict(atoms), []
-    for part in parts:
-        slopes = {symbol: part.diff(symbol) for symbol in top if part.has(symbol)}
-        linear = [symbol for symbol, slope in slopes.items() if slope != 0 and not slope.has(*top)]
-        while linear:
-            lead = linear[0]
-            site, _, output = atoms[lead]
-            ratios = {s: sp.factor_terms(slopes[s] / slopes[lead]) for s in linear if atoms[s][::2] == (site, output)}
-            joined = {s: float(ratio) for s, ratio in ratios.items() if ratio.is_number and ratio.is_real} | {lead: 1.0}
-            linear = [symbol for symbol in linear if symbol not in joined]
-            if len(joined) > 1:
-                total = sp.Dummy(real=True)
-                atoms[total] = (site, tuple(sorted((atoms[s][1][0][0], c) for s, c in joined.items())), output)
-                part = part.xreplace(dict.fromkeys(joined, sp.S.Zero) | {lead: total})
-        gathered.append(part)
-    return gathered, {symbol: atom for symbol, atom in atoms.items() if any(part.has(symbol) for part in gathered)}

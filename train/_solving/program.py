@@ -20,8 +20,7 @@ from pinnion.runtime import PinnionError
 from pinnion.runtime.format.manifest import Array
 from pinnion.runtime.format.slots import OPTIMIZER
 from pinnion.train._arguments import count, numbers
-from pinnion.train._geometry.points import Adaptive, Random, Sampler, Sobol, pool_size
-from pinnion.train._geometry.shapes import PointSet
+from pinnion.train._geometry.points import Adaptive, Random, pool_size
 from pinnion.train._networks.ansatz import OFFSET, Ansatz
 from pinnion.train._networks.networks import MLP, count_weights, differentiate
 from pinnion.train._optimisers import adaptation
@@ -30,7 +29,8 @@ from pinnion.train._optimisers.methods import SUMS, Method, Optax
 from pinnion.train._optimisers.objective import DATA, KEY, POINTS, POOLS, WEIGHTS, Group, Objective, Tile, packed
 from pinnion.train._problems.derivatives import Index
 from pinnion.train._problems.initial import InitialValue
-from pinnion.train._problems.regions import INTERIOR, VALUES, JetRegion, Region, System, check_points
+from pinnion.train._problems.regions import INTERIOR, VALUES, JetRegion, Region, System
+from pinnion.train._problems.sampling import first_points, least_points, read_points
 from pinnion.train._problems.scales import off_singular_faces
 from pinnion.train._problems.slicing import with_slices
 
@@ -162,45 +162,25 @@ class Formulation(Programs):
         require_room(self.problem, weights, points, [phase.method for phase in self.phases], dtype, batch)
 
     def _place_points(self, points: Any, random: np.random.Generator) -> None:
-        problem, own = self.problem, None
-        if points is None:
-            points = self.default_points(self.ansatz.size)
-        elif not isinstance(points, Sampler):
-            if np.ndim(points) == 0:
-                raise PinnionError(
-                    f"`points` must be an array, or a sampler such as train.Sobol(1000), not {points!r}."
-                )
-            own = check_points(points, INTERIOR, problem)
-            points = Sobol(len(own))
-        self.sampler: Sampler = points
+        points = self.default_points(self.ansatz.size) if points is None else points
+        self.sampler, own = read_points(points, self.problem)
         self.drawn: list[Region] = []  # the regions whose points are ours to choose
         self.given: list[Region] = []  # and those whose points are the user's own
-        for region in problem.regions:
-            found, marks = region.points, {}
-            if own is not None and region.is_interior:
-                found = check_points(own[region.holds(own)], region.name, problem)
-                marks = region.marks(PointSet(found, np.ones(len(found)), 0 * found))
-            if found is None:
-                found, marks = self._draw(region, random)
-                self.drawn += [region] if np.ptp(region.box, axis=1).any() and VALUES not in region.data else []
-            else:
+        for region in self.problem.regions:
+            x, marks = first_points(self.problem, region, self.sampler, own, random)
+            if region.points is not None or (own is not None and region.is_interior):
                 self.given.append(region)
-            self.state[POINTS + region.name] = self.ansatz.cast(found)
+            elif np.ptp(region.box, axis=1).any() and VALUES not in region.data:
+                self.drawn.append(region)
+                if region.is_interior and not region.part:
+                    x = off_singular_faces(self.problem, region, self.ansatz.scales, x)
+            self.state[POINTS + region.name] = self.ansatz.cast(x)
             for key, rows in {**region.data, **marks}.items():
-                self.state[f"{DATA}{region.name}/{key}"] = self.ansatz.cast(
-                    np.resize(rows, (len(found), *rows.shape[1:]))
-                )
-
-    def _draw(self, region: Region, random: np.random.Generator) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        if region.part:
-            points = self.sampler.draw_in(region.part, region.box, random, region.is_interior)
-            return points.x, region.marks(points)
-        x = self.sampler.draw(region.box, random, region.is_interior)
-        return off_singular_faces(self.problem, region, self.ansatz.scales, x) if region.is_interior else x, {}
+                self.state[f"{DATA}{region.name}/{key}"] = self.ansatz.cast(np.resize(rows, (len(x), *rows.shape[1:])))
 
     def default_points(self, weights: int) -> Random | Adaptive:
         coordinates = len(self.problem.coordinates)
-        n = min(256 * 4 ** (coordinates - 1), 2048)
+        n = least_points(coordinates)
         if self.phases[-1].method._stochastic:
             return Random(n)
         # Twice as many residuals as weights, or the network fits only its points. A line is densely covered anyway.

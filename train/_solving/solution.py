@@ -183,7 +183,7 @@ class Solution:
         return self._at("residual", residual, *coordinates, **named)
 
     def integrate(self, expression: Any, on: str | None = None, *, where: Any = None, **held: float) -> Any:
-        """The integral of a SymPy `expression` in the fields, such as a flux or a drag, over the domain or a part of it.
+        """The integral of a SymPy `expression` in the fields, such as a flux, over the domain or a part of it.
 
         Args:
             on: the name of a boundary, on which `train.normal` may be used, or of a mesh's region.
@@ -198,7 +198,7 @@ class Solution:
         places = {problem.coordinates.index(name): numbers(value, name, real=True) for name, value in held.items()}
         if any(place.ndim or not problem.box[at, 0] <= place <= problem.box[at, 1] for at, place in places.items()):
             raise PinnionError(f"Each coordinate that is held needs one number inside the domain, not {held}.")
-        region, part = problem.integrand(expression, On(on, expression, where=where))
+        region, part = problem._integrand(expression, On(on, expression, where=where))
         boxes = [
             *(each.box for each in problem.regions),
             *(state.get(BOX, problem.box) for state in self._slab_states()),
