@@ -150,7 +150,7 @@ def test_the_cylinder_has_the_published_drag(example, device):
 
 
 @slow
-@pytest.mark.parametrize("name", ["plate", "cylinder"])
+@pytest.mark.parametrize("name", ["plate", pytest.param("cylinder", marks=exhaustive)])
 def test_a_shape_trains_from_c_and_on_the_stand_in_gpu(example, build, stand_in, name):
     """The second step moves the points. The HIP code is only compiled."""
     program = train.program(example(name).problem, network=train.MLP(5, 1), points=train.Adaptive(48, every=1))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -80,6 +81,7 @@ class Splines:
     breaks: tuple[np.ndarray, ...]  # along each coordinate, ends included
     degree: int
     periodic: Sequence[int]
+    ends: np.ndarray  # along each coordinate, those of the box and of its pieces
 
     @property
     def size(self) -> int:
@@ -118,9 +120,8 @@ class Splines:
         """Gauss's points between those at which the splines peak."""
         nodes, shares = np.polynomial.legendre.leggauss(4 - len(box))
         places, weights = [], []
-        for breaks, peaks, (low, high) in zip(self.breaks, self._peaks, box, strict=True):
-            if np.ptp(breaks) > high - low:
-                peaks = np.union1d(np.clip(peaks, low, high), [low, high])
+        for axis, (low, high) in enumerate(box):
+            peaks = self._peaks(axis, low, high)
             halves = np.diff(peaks)[:, None] / 2
             places.append((peaks[:-1, None] + halves * (nodes + 1)).ravel() if low < high else [low])
             weights.append((halves * shares).ravel() / (high - low) if low < high else np.ones(1))
@@ -129,17 +130,21 @@ class Splines:
 
     def thinned(self, dense: Sample, is_surface: bool) -> Sample:
         """A few of its points between each two places at which the splines peak."""
-        cells = [np.searchsorted(peaks[1:-1], x) for peaks, x in zip(self._peaks, dense.x.T, strict=True)]
-        cell = np.ravel_multi_index(cells, [len(peaks) for peaks in self._peaks])
+        peaks = [self._peaks(axis, breaks[0], breaks[-1]) for axis, breaks in enumerate(self.breaks)]
+        cells = [np.searchsorted(own[1:-1], x) for own, x in zip(peaks, dense.x.T, strict=True)]
+        cell = np.ravel_multi_index(cells, [len(own) for own in peaks])
         order = np.argsort(cell, kind="stable")
         kept = order[np.arange(len(cell)) - np.searchsorted(cell[order], cell[order]) < 4]
         shares = np.bincount(cell, dense.weights) / np.maximum(np.bincount(cell[kept]), 1)
         return dense._replace(weights=shares[cell]).only(kept)
 
-    @property
-    def _peaks(self) -> list[np.ndarray]:
-        mean = np.full(self.degree, 1 / self.degree)
-        return [np.convolve(np.pad(breaks, self.degree - 1, "edge"), mean, "valid") for breaks in self.breaks]
+    def _peaks(self, axis: int, low: float, high: float) -> np.ndarray:
+        """As if the splines ended with each piece, since they are as free there as at the ends of the box."""
+        found, mean = [np.array([low])], np.full(self.degree, 1 / self.degree)
+        for ends in itertools.pairwise(np.unique(np.clip(self.ends[axis], low, high))):
+            breaks = np.unique(np.clip(self.breaks[axis], *ends))
+            found.append(np.convolve(np.pad(breaks, self.degree - 1, "edge"), mean, "valid")[1:])
+        return np.concatenate(found)
 
     def refined(self, x: np.ndarray, squares: np.ndarray) -> Splines:
         """With those intervals halved that hold much of `squares`, which are given at the points `x`."""

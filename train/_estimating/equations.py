@@ -86,7 +86,8 @@ class ErrorEquations:
             np.union1d(np.clip(places, low, high), [low, high, *sharp[(low < sharp) & (sharp < high)][:most]])
             for places, sharp, (low, high) in zip(inner.T, self._sharp(state), box, strict=True)
         ]
-        return Splines(tuple(breaks), self.linearised.order + (6 if len(box) == 1 else 3), periodic)
+        ends = np.hstack([box, *(self.ansatz.at(state).box_of(region) for region in self.interiors)])
+        return Splines(tuple(breaks), self.linearised.order + (6 if len(box) == 1 else 3), periodic, ends)
 
     def slopes_by_order(self, state: State, x: np.ndarray, axis: int) -> np.ndarray:
         """The equations', by each order of derivative along `axis`: (orders, points, equations, outputs)."""

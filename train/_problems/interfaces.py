@@ -265,7 +265,7 @@ class Interfaces:
 
 
 def _place(plane: Interface) -> float:
-    return -float(plane.level.as_coeff_Add()[0])
+    return 0 - float(plane.level.as_coeff_Add()[0])
 
 
 def _is_common(pair: tuple[tuple[bool, ...], ...], found: Sequence[Sequence[tuple[bool, ...]]]) -> bool:
