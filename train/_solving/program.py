@@ -305,7 +305,9 @@ class Formulation(Programs):
         identity = hashlib.sha256(
             " ".join([problem.identity(), self.ansatz.network.identity, *sizes]).encode()
         ).hexdigest()
-        examples = {"x": self.state[POINTS + equations.name]}
+        pieces = [region for region in problem.regions if region.terms == equations.terms]
+        rows = zip(*(self.state[POINTS + region.name] for region in pieces), strict=False)
+        examples = {"x": np.concatenate(list(rows)) if pieces[1:] else self.state[POINTS + equations.name]}
         return Program(dict(self.state if state is None else state), entries, identity, metadata, examples=examples)
 
 
