@@ -133,9 +133,9 @@ class _Domain:
         for axes, each in zip(row, self._slices, strict=True):
             held = [f"{name} = {a:.4g}" for name, (a, b) in zip(self._names, each.box, strict=True) if a == b]
             where = f" at {', '.join(held)}" if held and not self._scattered else ""
-            axes.set_title(title + where, fontsize="medium" if len(row) > 1 else "large")
+            axes.set_title(title + where, fontsize="small" if len(row) > 1 else "large")
             axes.set(**{f"{letter}label": self._names[at] for letter, at in zip("xy", each.axes, strict=False)})
-            axes.locator_params(axis="x", nbins=5)
+            axes.locator_params(axis="x", nbins=3 if len(row) > 1 else 5)
         values = next(iter(curves.values()))
         finite = values[np.isfinite(values)]
         low, top = (finite.min(), finite.max()) if len(finite) else (0, 0)

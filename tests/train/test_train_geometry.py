@@ -102,6 +102,7 @@ MISTAKES = {
     "x = 0.1, y = 0 is not in its shape": lambda: on_plate(observations=train.Observed(U, {x: 0.1, y: 0}, 1)),
     "is not in its shape": lambda: on_plate(sp.Integral(U, (x, -1, 1), (y, -1, 1))),
     "has 2 dimensions, but is given for x": lambda: train.Problem([U], [], {x: PLATE}),
+    "Write their union": lambda: SQUARE + DISC,
     "may have one shape": lambda: train.Problem([U], [], {(x, y): PLATE, (t, k): PLATE}),
     "No equation holds around x = -": lambda: on_plate(equations=[train.On(None, LAPLACE, where=x > 0)]),
     "cannot march along x": lambda: train.solve(on_plate(u(-1, y), equations=[U.diff(x)]), march=x),
@@ -136,10 +137,23 @@ def test_the_plate_reaches_its_figure_and_integrates(example, device):
     assert solution.integrate(1) == pytest.approx(4 - 0.09 * np.pi, rel=1e-8)
     assert solution.integrate(1, x=0) == pytest.approx(1.4, rel=1e-4)
     assert solution.integrate(1, on="edge", where=nx > 0.5) == pytest.approx(2)
+    assert solution.integrate(1, where=abs(x - 0.7) < 0.005) == pytest.approx(0.02, rel=1e-2)
+    np.testing.assert_allclose(solution.integrate([nx * x, ny * x]), [4 - 0.09 * np.pi, 0], atol=1e-9)
+    with pytest.raises(PinnionError, match="must be a SymPy expression"):
+        solution.integrate("u")
     with pytest.raises(PinnionError, match=r"holds v\(x, y\), but the solution's fields are u\(x, y\)"):
         solution.integrate(v(x, y))
     with pytest.warns(UserWarning, match="1 of the 2 points are outside the domain, the first at x = 0.1, y = 0"):
         solution([0.1, 0.3], 0)
+
+
+@slow
+def test_a_hole_with_no_condition_is_warned_of(device):
+    with pytest.warns(
+        UserWarning, match=r"The boundary around \(-?0\.[0-3]\d*, -?0\.[0-3]\d*\) has too few conditions"
+    ):
+        solution = train.solve(on_plate(train.On("edge", U), equations=[LAPLACE + 1]), steps=30, device=device)
+    assert solution.error == np.inf
 
 
 @slow

@@ -33,8 +33,8 @@ EXACT = {
 def test_an_exact_solution_leaves_no_residual(name):
     equation, exact = EXACT[name]
     problem = train.Problem([equation], [], LINE)
-    assert residuals_of(problem, exact)["interior"] < 1e-9
-    assert residuals_of(problem, exact + x**2)["interior"] > 1e-5
+    assert max(residuals_of(problem, *[exact] * problem.outputs).values()) < 1e-9
+    assert residuals_of(problem, *[exact + x**2] * problem.outputs)["interior"] > 1e-5
 
 
 def test_a_normalisation_is_one_point():
@@ -48,6 +48,7 @@ REFUSED = {
     "needs two finite limits for each": J(u(x), x),
     "holds another integral": J(sp.sin(J(u(r), (r, 0, s))), (s, 0, x)),
     "does not converge": J(u(s) / s, (s, 0, 1)),
+    "around any spike": u(x) + J(u(s) * sp.exp(-(((s - 0.37) / 1e-3) ** 2)), (s, 0, 1)) * 1e3,
     "outside the domain": J(u(s), (s, 0, 2)),
     "give the history in a Piecewise": u(x).diff(x) + u(x - 0.3),
     "it has x = -": u(x).diff(x) + sp.Piecewise((1, x < 0.2), (u(x - 0.3), True)),

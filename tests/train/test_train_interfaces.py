@@ -60,6 +60,20 @@ EXACT = {
         (0 * x, (1 + x) * sp.log((1 + x) / 1.5) - S),
         4,
     ),
+    "load": ([U.diff(x, 2) + 3 * sp.SingularityFunction(x, 0.5, -1)], LINE, (2 * S, -S), 2),
+    "gravity": ([D(K * (U.diff(x) + 1), x)], LINE, (9 * S, 0 * S), 2),
+    "film": (
+        [D(sp.Piecewise((2, abs(x - 0.3) < 1e-6), (1, True)) * U.diff(x), x)],
+        LINE,
+        (2 * x - 0.6 + 1e-6, x - 0.3, 2 * x - 0.6 - 1e-6),
+        2,
+    ),
+    "heater": (
+        [diffusion(1) + sp.Piecewise((4, train.inside("core")), (0, True))],
+        CORED,
+        (0.25 - R2, -sp.log(4 * R2) / 4),
+        2,
+    ),
     "plane": ([diffusion(K)], SQUARE, (10 * S * y + y, S * y + y), 2),
     "oblique": ([diffusion(sp.Piecewise((1, x + y < 0), (3, True)))], SQUARE, (4 * x + 2 * y, 2 * x), 2),
     "mixed": ([W.diff(x, y) + W.diff(x) - delta(x)], SQUARE, (0 * x, 1 + sp.exp(-y)), 1),
@@ -105,9 +119,28 @@ def test_crossing_planes_cut_a_checkerboard():
 
 
 def test_an_interface_is_printed_as_understood():
-    assert str(train.Problem([(K * U.diff(x)).diff(x)], [], LINE)).splitlines()[1] == (
-        "interface: u(+) - u(-) = 0, 10*u_x(+) - u_x(-) = 0  for x = 0.5"
-    )
+    assert str(train.Problem([(K * U.diff(x)).diff(x)], [], LINE)).splitlines()[1:] == [
+        "interface: u(+) - u(-) = 0, 10*u_x(+) - u_x(-) = 0  for x = 0.5",
+        "note: k u'' is read as (k u')', for a Piecewise k. If the flux has other terms, write sp.Derivative(flux, x)",
+    ]
+    assert "u(+) - u(-) = 0, " in str(train.Problem(EXACT["region"][0], [], CORED))
+
+
+def test_a_mass_that_jumps_in_time_is_taken_as_written():
+    with pytest.warns(UserWarning, match="taken as written"):
+        assert train.Problem([K.subs(x, t) * u(t).diff(t, 2) - 1], [], {t: (0, 1)}).is_box
+
+
+def test_a_kink_at_a_parameter_is_no_interface():
+    k = sp.Piecewise((1, x < a), (1 + x - a, True))
+    assert train.Problem([(k * U.diff(x)).diff(x)], [], LINE, parameters={a: 0.4}).is_box
+
+
+def test_on_an_interface_a_coefficient_is_of_the_side_of_its_field():
+    flux = train.Observed(K * U.diff(x), {x: 0.5}, 10)
+    region = train.Problem([(K * U.diff(x)).diff(x)], [], LINE, observations=flux).regions[2]
+    slopes = [dict.fromkeys(region.operators, np.array([[10.0, 1.0]]))]
+    assert region.residual(np, region.points, slopes, {}, region.data) == [0]
 
 
 REFUSED = {
@@ -117,6 +150,7 @@ REFUSED = {
     "on the boundary of the domain": ([U.diff(x, 4) - delta(x - 1)], [], LINE),
     "depends on more than the coordinates": ([U.diff(x, 2) - delta(U - 1)], [], LINE),
     "flux is not known": ([each.doit() for each in elastic(K)], [], SQUARE),
+    "so the flux is not": ([(K * (U.diff(x) - v(x))).diff(x), v(x) - x], [], LINE),
     "multiplies a delta by a jump": ([(U.diff(x) / STEP).diff(x)], [], LINE),
     "not linear in what its delta": ([(U.diff(x) ** 3).diff(x) - delta(S)], [], LINE),
     "no derivative across its delta": ([U - delta(S)], [], LINE),
@@ -150,7 +184,7 @@ def test_an_inclusion_is_solved_and_its_flux_integrated(device):
     solution = quietly(problem, tolerance=1e-4, device=device)
     found = error(solution(2 * XS - 1, 2 * YS - 1), sp.lambdify((x, y), exact)(2 * XS - 1, 2 * YS - 1))
     assert found < 1e-4 and within_tenfold(solution, found)
-    assert solution.integrate(k * W.diff(x), where=train.inside("core")) == pytest.approx(1.5 * np.pi / 4, rel=1e-3)
+    assert solution.integrate(k * W.diff(x), where=train.inside("core")) == pytest.approx(1.5 * np.pi / 4, rel=1e-4)
 
 
 @pytest.mark.exhaustive

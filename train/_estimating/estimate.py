@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 from scipy.linalg import norm
@@ -14,7 +15,7 @@ from pinnion.train._problems.initial import InitialValue, find_time
 from pinnion.train._problems.regions import Region
 
 from .bases import Waves
-from .conditions import too_few_conditions
+from .conditions import bare_place, too_few_conditions
 from .correction import Correction, correct, relative
 from .equations import ErrorEquations
 from .growth import magnifies
@@ -36,6 +37,7 @@ class Estimate:
     scatter: float = 0.0  # the part of the error that is owed to the observations' misfit
     corrected: dict[str, np.ndarray] = field(default_factory=dict)  # the unknowns, with their errors taken away
     standard_errors: dict[str, np.ndarray] = field(default_factory=dict)
+    bare: tuple[float, ...] = ()  # a point of the shape's boundary that has too few conditions
 
 
 class Estimator:
@@ -44,6 +46,7 @@ class Estimator:
         self.equations = ErrorEquations(ansatz, given, marching)
         self._ansatz, self._system = ansatz, ansatz.system
         self._is_box, timed = ansatz.system.is_box and not given, marching or find_time(ansatz.system)
+        self._given, self._bare = given, cast(tuple[float, ...] | None, None)
         self._time = timed.axis if timed else None
         self._is_ode = timed is not None and len(ansatz.system.box) == 1 and ansatz.system.is_box
 
@@ -85,7 +88,11 @@ class Estimator:
             guesses = shares @ [slab.errors * slab.is_guess for slab in slabs]
             error, first = relative(errors + scatters, sizes), slabs[0]
             too_few = self._is_box and too_few_conditions(self.equations, first.state, self._time)
-            undetermined = self._has_null_space(first.state, too_few)
+            if self._bare is None:
+                self._bare = (
+                    () if self._given or (place := bare_place(self.equations, first.state)) is None else tuple(place)
+                )
+            undetermined = self._has_null_space(first.state, too_few := too_few or bool(self._bare))
         trivial = bool(zero.all() and not at_rest)
         unknown = undetermined or trivial or not relative(guesses, sizes) <= _HARMLESS or np.isnan(error)
         changes = first.coefficients[len(first.coefficients) - len(first.variances) :]
@@ -98,6 +105,7 @@ class Estimator:
             relative(scatters, sizes),
             {name: first.state[UNKNOWNS + name] + change for name, change in self._by_unknown(changes).items()},
             {name: np.abs(spread) for name, spread in spreads.items()},
+            self._bare,
         )
 
     def _by_unknown(self, reals: np.ndarray) -> dict[str, np.ndarray]:

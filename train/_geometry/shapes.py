@@ -71,6 +71,9 @@ class Shape(abc.ABC):
     def __sub__(self, other: Shape) -> Shape:
         return _Join("-", self, other) if isinstance(other, Shape) else NotImplemented
 
+    def __add__(self, other: object) -> Shape:
+        raise PinnionError("Shapes are not added. Write their union as a | b.")
+
     def __repr__(self) -> str:
         return str(self)
 

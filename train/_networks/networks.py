@@ -341,6 +341,7 @@ class FlaxNetwork(Network):
             need = (
                 f"{fields} complex outputs or {2 * fields} real ones" if system.is_complex else f"{fields} real outputs"
             )
+            need += ": one for each piece that interfaces make of each field" * bool(system.pieces)
             raise PinnionError(
                 f"The network maps 3 points to {found.dtype}{list(found.shape)}, but each point needs {need}."
             )

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import sympy as sp
+from scipy.special import roots_legendre
 
 from pinnion.runtime import PinnionError
 
@@ -55,7 +56,7 @@ class Rule(NamedTuple):
 
     def on(self, axes: int) -> tuple[np.ndarray, np.ndarray]:
         """Its nodes (axes, nodes), and their weights."""
-        nodes, weights = np.polynomial.legendre.leggauss(self.size)
+        nodes, weights = roots_legendre(self.size)
         nodes, weights = (nodes + 1) / 2, weights / 2
         if self.graded:
             nodes, weights = np.sin(np.pi / 2 * nodes) ** 2, weights * np.pi / 2 * np.sin(np.pi * nodes)
@@ -63,6 +64,7 @@ class Rule(NamedTuple):
         return grid, functools.reduce(np.multiply.outer, [weights] * axes).ravel()
 
 
+DENSE = {1: Rule(2048, graded=True), 2: Rule(96, graded=True), 3: Rule(24)}  # to judge the others by
 # To try in turn, by how deep the integrals are.
 RULES = {
     1: (Rule(32), Rule(48, graded=True), Rule(64), Rule(128), Rule(128, graded=True)),

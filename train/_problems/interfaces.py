@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,9 +21,9 @@ from pinnion.train._geometry.shapes import PointSet
 
 from .domain import Normal, Side
 from .jumps import Crossing, in_divergence_form, interface_levels
-from .symbolic import SWITCHES, Cuts, Translator, level_of
+from .symbolic import SWITCHES, Cuts, Translator, field_uses, level_of
 
-MOST_PIECES = 32
+MOST_PIECES, _MOST_FOR_SOURCES = 32, 4
 _PROBES, _LINE = 4096, 2**16
 
 
@@ -43,6 +44,7 @@ class Interfaces:
         equations: the same, with each flux inside its derivative.
         translator: the one that was given, with the `Cuts`.
         crossings: each place where two pieces meet, with its name.
+        is_guess: whether a flux had to be told from what SymPy left of it.
     """
 
     def __init__(self, translator: Translator, equations: Mapping[str, sp.Expr]) -> None:
@@ -50,20 +52,38 @@ class Interfaces:
         self.crossings: list[tuple[Crossing, Place, str]] = []
         self._box, self._whole, self._random = translator.box, translator.part or Part(), np.random.default_rng(0)
         self._numeric, self._found = functools.cache(translator.numeric), list[Interface]()
+        self.is_guess = False
+        switching = {name: translator.in_real_symbols(e) for name, e in equations.items() if e.has(*SWITCHES)}
         levels = []
-        for name, written in equations.items():
-            if not written.has(*SWITCHES):
-                continue
-            whole = in_divergence_form(translator, translator.in_real_symbols(written), name, self._jumps)
+        for name, written in switching.items():
+            switching[name] = whole = in_divergence_form(translator, written, name, self._jumps)
+            self.is_guess |= whole != written
             for level, is_delta in interface_levels(translator, whole, name).items():
-                self.equations[name] = whole
                 if level not in levels:
                     self._add(level, is_delta, name)
                     levels.append(level)
+        levels += [level for name, whole in switching.items() for level in self._add_sources(whole, name, levels)]
         if levels:
-            self.equations = {name: translator.in_real_symbols(whole) for name, whole in self.equations.items()}
+            self.equations = {name: translator.in_real_symbols(e) for name, e in (self.equations | switching).items()}
             switches = sp.Tuple(*self.equations.values()).atoms(*SWITCHES)
             self._cut([*levels, *filter(self._is_on_planes, map(level_of, switches))])
+
+    def _add_sources(self, whole: sp.Expr, name: str, known: Sequence[sp.Expr]) -> Iterator[sp.Expr]:
+        """Other jumps need no interface, but fit far better with one. A few get it: in a shape, or beside a delay.
+
+        Those in a plain box do not, since that would change the network under a checkpoint.
+        """
+        shifts = [(a - x) for use in field_uses(whole) for a in use.args for x in self.translator.symbols]
+        has_delay = any(shift.is_number and shift != 0 for shift in shifts)
+        for level in sorted(set(map(level_of, whole.atoms(*SWITCHES))) - set(known), key=sp.default_sort_key):
+            axes, count = self.translator.axes_of(level), len(self._found)
+            if axes and self._is_fixed(level) and (has_delay or axes <= set(self._whole.axes)):
+                with contextlib.suppress(PinnionError):
+                    self._add(level, False, name)
+                    if len(self._found) <= _MOST_FOR_SOURCES:
+                        yield level
+                        continue
+                del self._found[count:]
 
     def place_of(self, piece: int, part: Part | None) -> Place:
         """What of `part` is in this piece."""
@@ -100,11 +120,12 @@ class Interfaces:
         if is_line := len(axes) == 1:
             x = np.repeat(x[:1], _LINE + 1, 0)
             x[:, axes[0]] = np.linspace(self._box[axes[0], 0], self._box[axes[0], 1], _LINE + 1)
+            near = np.repeat(x[None, np.nanargmin(np.abs(self._at(level, x)))], 2 * _PROBES + 1, 0)  # for a thin layer
+            near[:, axes[0]] += np.linspace(-1, 1, len(near)) * np.ptp(self._box[axes[0]]) / _LINE
+            x = np.unique(np.vstack([x, np.clip(near, *self._box.T)]), axis=0)
         values = self._at(level, x)
-        x, above = (
-            x[np.abs(values) > 1e-12 * np.nanmax(np.abs(values))],
-            values[np.abs(values) > 1e-12 * np.nanmax(np.abs(values))] > 0,
-        )
+        is_clear = np.abs(values) > 1e-12 * np.nanmax(np.abs(values))
+        x, above = x[is_clear], values[is_clear] > 0
         if above.all() or not above.any():
             return np.zeros((2, 0, len(self._box)))
         if is_line:
@@ -119,7 +140,9 @@ class Interfaces:
 
     def _jumps(self, coefficient: sp.Piecewise, level: sp.Expr) -> bool:
         """False only if it is plain that it does not."""
-        if not self._is_fixed(level) or level.has(Side):
+        numbers = {self.translator._symbol(k): v.item() for k, v in self.translator.constants.items() if not v.ndim}
+        coefficient, level = coefficient.subs(numbers), level.subs(numbers)
+        if not self._is_fixed(level) or level.has(Side) or not isinstance(coefficient, sp.Piecewise):
             return True
         ends = self._zeros(level)
         if not (ends.size and self._is_fixed(coefficient)) or all(value.is_number for value, _ in coefficient.args):
@@ -154,6 +177,8 @@ class Interfaces:
         axes = self.translator.axes_of(level)
         if isinstance(level, Side):
             assert self._whole.shape
+            if any(other.level == -level for other in self._found):
+                return
             if len(self._whole.shape.edge(level.region, 16, self._random).x):
                 self._found.append(Interface(-level, replace(self._whole, kind="edge", name=level.region)))
         elif not (zeros := self._zeros(level)[0]).size:
@@ -202,7 +227,8 @@ class Interfaces:
                     return part
         raise PinnionError(
             f"{name} has an interface at {level} = 0, which is no point, plane or named boundary. Name it in the "
-            'domain, as in train.Box(...) | train.Ball(..., name="core"), or smooth the jump, as with sp.tanh.'
+            'domain, as in train.Box(...) | train.Ball(..., name="core"), or smooth the jump, as with sp.tanh. If '
+            "the coefficient stands outside the derivatives, divide the equation by it."
         )
 
     def _sides(self, x: np.ndarray) -> np.ndarray:

@@ -58,16 +58,24 @@ def in_divergence_form(
         if not crossed:
             continue
         own = [f for f in sp.Mul.make_args(sp.factor_terms(coefficient)) if f.has(*(each for each, _ in crossed))]
-        # In u_tt = c² u_xx, the coefficient most likely never was inside.
+        # In u_tt = c² u_xx, or in m(t) u_tt, the coefficient most likely never was inside.
         is_wave = any(other.expr == atom.expr and not c.has(sp.Piecewise) for other, c in highest)
-        if is_wave or any(field_uses(level) for _, level in crossed):
+        if (
+            is_wave
+            or {str(each) for each in atom.variables} <= {"t", "time"}
+            or any(field_uses(level) for _, level in crossed)
+        ):
             warnings.warn(
                 f"{name} has a coefficient that may jump before {atom}. It is taken as written, so the slope is "
                 f"continuous, and not the flux. Was the coefficient inside a derivative? {_EXPLICIT}.",
                 stacklevel=4,
             )
             continue
-        if len(own) > 1 or len(along) > 1 or atom.derivative_count % 2 or coefficient.has(sp.Derivative):
+        is_shared = any(
+            other.expr != atom.expr and set(other.variables) & set(atom.variables) and c.has(*(k for k, _ in crossed))
+            for other, c in highest
+        )
+        if len(own) > 1 or len(along) > 1 or atom.derivative_count % 2 or coefficient.has(sp.Derivative) or is_shared:
             raise PinnionError(
                 f"{name} has a coefficient that jumps before {atom}, and SymPy has not kept which part of it was "
                 f"inside a derivative, so the flux is not known. {_EXPLICIT}."
@@ -143,7 +151,9 @@ class Crossing:
             side = "-" if sides == translator.cuts.seen_by(jet.axes, self.minus) else "+"
             return sp.Symbol(f"{('re ', 'im ')[jet.output % 2] * (parts - 1)}{name}{'_' * bool(along)}{along}({side})")
 
-        terms = sp.expand(condition.xreplace({jet: symbol(jet) for jet in condition.atoms(Jet)})).as_coefficients_dict()
+        found = sp.expand(condition.xreplace({jet: symbol(jet) for jet in condition.atoms(Jet)}))
+        *others, last = [n**2 for n in self.normal if n != 0]
+        terms = sp.expand(found.subs(last, 1 - sum(others)) if others else found).as_coefficients_dict()
         sizes = {abs(c) for term, c in terms.items() if term != 1}
         unit = sizes.pop() if len(sizes) == 1 else 1
         return f"{sp.Add(*(sp.sympify(f'{float(c / unit):.6g}') * term for term, c in terms.items()))} = 0"

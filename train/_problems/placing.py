@@ -14,8 +14,8 @@ from pinnion.runtime import PinnionError
 from pinnion.train._geometry.parts import EmptyPart, Part
 
 from . import scales
-from .domain import Normal, On, Side, named_part
-from .integrals import RULES, depth
+from .domain import Normal, On, Side, inside, named_part
+from .integrals import DENSE, RULES, depth
 from .regions import JetRegion, System, check_points
 from .symbolic import Translator
 
@@ -27,6 +27,8 @@ def part_of(translator: Translator, on: On, is_region: bool, what: str) -> Part:
     part = named_part(translator.part, on.name, is_region, what)
     if on.where is None:
         return part
+    if on.name is None and is_region and on.where in [inside(name) for name in getattr(part.shape, "regions", ())]:
+        return named_part(translator.part, on.where.lhs.region, True, what)
     symbols: set[sp.Symbol] = getattr(on.where, "free_symbols", set())
     if not isinstance(on.where, sp.logic.boolalg.Boolean) or on.where.is_Symbol or on.where.has(sp.Eq):
         raise PinnionError(
@@ -38,6 +40,17 @@ def part_of(translator: Translator, on: On, is_region: bool, what: str) -> Part:
         raise PinnionError(f"The `where` of {what} uses {min(stray)}, but may use only coordinates and the normal.")
     check_words(translator, on.where, part, what)
     return part.where(translator.numeric(on.where), translator.axes_of(on.where))
+
+
+def known_symbols(system: System, written: sp.Basic, what: str) -> set[str]:
+    """The names of its coordinates and constants. Raises for any other."""
+    own = {symbol.name for symbol in written.free_symbols if not isinstance(symbol, Normal | Side)}
+    if stray := sorted(own - {*system.coordinates, *system.unknowns, *system.parameters}):
+        raise PinnionError(
+            f"{what} uses the symbol {stray[0]}, which is in no domain. Add it to `domain`, `unknowns` or "
+            "`parameters`, or put a number in its place."
+        )
+    return own
 
 
 def check_words(translator: Translator, written: sp.Basic, part: Part | None, what: str) -> None:
@@ -59,9 +72,11 @@ def jet_region(
     components, terms = [each for term in parts.values() for each in term], {k: len(v) for k, v in parts.items()}
 
     def compiled(rule: Any) -> JetRegion:
-        return JetRegion(terms=terms, **place, **translator.compile(components, " or ".join(parts), place["box"], rule))
+        return JetRegion(
+            terms=terms, **place, **translator.compile(components, " or ".join(parts) or what, place["box"], rule)
+        )
 
-    first, *others = RULES.get(depth(sp.Tuple(*components)), [None])
+    first, *others = RULES.get(levels := depth(sp.Tuple(*components)), [None])
     region, x = compiled(first), place.get("points")
     if x is None:
         try:
@@ -73,39 +88,30 @@ def jet_region(
     _check_sites(system, region, x, what)
     if first is None:
         return region
-    changes = []
-    for rule in (first, *others):
-        region = replace(compiled(rule), finer=compiled(rule.finer()))
-        changes.append((_change(system, region), region))
-        if changes[-1][0] < _CONVERGED:
-            break
+    ones, changes = np.ones(system.outputs), []
+    with np.errstate(all="ignore"), jax.enable_x64():
+        dense = scales.probe(system, compiled(DENSE[levels]))
+        truth, size = dense(ones, ones), np.linalg.norm(dense(ones, ones) - dense(ones, 0 * ones), axis=0) + 1e-300
+        for rule in (first, *others):
+            found = np.linalg.norm(scales.probe(system, compiled(rule))(ones, ones) - truth, axis=0) / size
+            changes.append((np.nan_to_num(found, nan=np.inf).max(), rule))
+            if changes[-1][0] < _CONVERGED:
+                break
     least = min(change for change, _ in changes)
     if not least < _UNUSABLE:
         raise PinnionError(
-            f"An integral in {what} does not converge. Split it at any spike of its integrand, and take out any "
-            "singularity that is stronger than a square root's."
+            f"An integral in {what} does not converge. Split it closely around any spike of its integrand, and take "
+            "out any singularity that is stronger than a square root's."
         )
-    return next(region for change, region in changes if change <= 10 * least)
-
-
-def _change(system: System, region: JetRegion) -> float:
-    """What more nodes do to its residuals, for some smooth fields."""
-    assert region.finer
-    ones = np.ones(system.outputs)
-    with np.errstate(all="ignore"), jax.enable_x64():
-        coarse, fine, other = (
-            scales.probe(system, each)(ones, size * ones)
-            for each, size in [(region, 1), (region.finer, 1), (region, 0)]
-        )
-        found = np.linalg.norm(fine - coarse, axis=0) / (np.linalg.norm(coarse - other, axis=0) + 1e-300)
-    return float(np.nan_to_num(found, nan=np.inf).max())
+    rule = next(rule for change, rule in changes if change <= 10 * least)
+    return replace(compiled(rule), finer=compiled(rule.finer()))
 
 
 def _check_sites(system: System, region: JetRegion, x: np.ndarray, what: str) -> None:
     """A field may be evaluated outside the domain only where that does not count, as a delay is in its history."""
     x, random = x[:: 1 + len(x) * region.place_count // 2**17], np.random.default_rng(0)
     places, whole = region.places(x), system.values()
-    if (inside := whole.holds(places.reshape(-1, x.shape[1])).reshape(len(places), -1)).all():
+    if (within := whole.holds(places.reshape(-1, x.shape[1])).reshape(len(places), -1)).all():
         return
     jets, others = random.uniform(0.5, 1, (2, len(places), len(region.operators), len(x), system.outputs))
     data = {key: np.resize(rows, (len(x), *rows.shape[1:])) for key, rows in region.data.items()}
@@ -116,8 +122,8 @@ def _check_sites(system: System, region: JetRegion, x: np.ndarray, what: str) ->
             found = region.residual(np, x, by_site, system.unknowns | system.parameters, data)
         return np.nan_to_num(np.array(np.broadcast_arrays(x[:, 0], *found)))
 
-    counts = (residuals(jets) != residuals(np.where(inside[:, None, :, None], jets, others))).any(0)
-    if (outside := places[~inside & counts]).size:
+    counts = (residuals(jets) != residuals(np.where(within[:, None, :, None], jets, others))).any(0)
+    if (outside := places[~within & counts]).size:
         try:
             check_points(outside, what, system)
         except PinnionError as error:

@@ -18,11 +18,11 @@ from pinnion.train._geometry.parts import EmptyPart, Part
 
 from . import drawing, exact, scales, symbolic
 from .coefficients import find_tables
-from .domain import Normal, On, Side, read_domain
+from .domain import On, read_domain
 from .given import Observed, Residual, function_region, observed_place
 from .interfaces import Interfaces
 from .jumps import warn_of_materials
-from .placing import check_words, jet_region, part_of
+from .placing import check_words, jet_region, known_symbols, part_of
 from .regions import (
     INTERIOR,
     Constants,
@@ -31,6 +31,10 @@ from .regions import (
     Scales,
     System,
     named_by,
+)
+
+_GUESSED = (
+    "note: k u'' is read as (k u')', for a Piecewise k. If the flux has other terms, write sp.Derivative(flux, x)"
 )
 
 
@@ -86,6 +90,7 @@ class Problem(System):
         inner = [name for name in symbolic_terms[0] if not (part := parts[name]) or not part.is_surface]
         interfaces = Interfaces(translator, {name: expressions[name] for name in inner})
         self._translator = translator = interfaces.translator
+        self._is_guess = interfaces.is_guess
         owners = tuple(self.fields.index(name) for name, _ in translator.outputs)
         self.axes = tuple(translator.fields[name] for name, _ in translator.outputs)
         self.pieces = owners if len(translator.cuts.pieces) > 1 else ()
@@ -138,14 +143,7 @@ class Problem(System):
         )
 
     def _check_symbols(self, expressions: Mapping[str, sp.Expr]) -> None:
-        used = set()
-        for name, whole in expressions.items():
-            used |= (own := {symbol.name for symbol in whole.free_symbols if not isinstance(symbol, Normal | Side)})
-            if stray := sorted(own - {*self.coordinates, *self.unknowns, *self.parameters}):
-                raise PinnionError(
-                    f"{name} uses the symbol {stray[0]}, which is in no domain. Add it to `domain`, `unknowns` or "
-                    "`parameters`, or put a number in its place."
-                )
+        used = set().union(*(known_symbols(self, whole, name) for name, whole in expressions.items()))
         for given in self._written.values():
             used |= set(named_by(given.fn, self.unknowns)) if isinstance(given, Residual) else set()
         if unused := sorted(set(self.unknowns) - used):
@@ -218,21 +216,6 @@ class Problem(System):
                 )
                 raise PinnionError(f"No equation holds around {place}. Add one there, or make the domain smaller.")
 
-    def _integrand(self, written: Any, on: On) -> tuple[JetRegion, Part]:
-        """A region whose first residuals are an expression's real parts, and where `on` says to integrate it."""
-        whole, what, translator = sp.sympify(written, strict=True), "The integrand", self._translator
-        self._check_symbols({what: sp.Tuple(whole, *map(sp.Symbol, self.unknowns))})
-        for use in symbolic.field_uses(whole):
-            if len(use.args) != len(translator.fields.get(use.name, [None] * (len(use.args) + 1))):
-                fields = ", ".join(str(translator.field(name)) for name in self.fields)
-                raise PinnionError(f"{what} holds {use}, but the solution's fields are {fields}.")
-        check_words(translator, whole, part := part_of(translator, on, on.name is None, what), what)
-        found = translator.rewrite(whole)
-        components = [*found.as_real_imag()] if self.is_complex or whole.has(sp.I) else [found, sp.S.Zero]
-        components += translator.components(translator.field(self.fields[0]), what)  # so that it holds some field
-        place: dict[str, Any] = {"name": "", "role": "observation", "box": self.box, "part": part, "data": {}}
-        return jet_region(self, translator, {"": components}, what, **place), part
-
     def plot(self, path: str | os.PathLike[str] | None = None, *, points: Any = None) -> Any:
         """Draw the shape, its named places and each term's points. Gives the Matplotlib figure, and saves it to `path`.
 
@@ -283,6 +266,7 @@ class Problem(System):
             region = next(region for region in self.regions if term in region.terms)
             places = self._places(term, region) if region.points is None else []
             lines.append(f"{term}: {self._describe(term)}{'  for ' * bool(places)}{', '.join(places)}")
+        lines += [_GUESSED] * self._is_guess
         if self.part:
             lines.append(
                 f"domain: ({', '.join(self.coordinates[axis] for axis in self.part.axes)}) in {self.part.shape}"

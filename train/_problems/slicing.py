@@ -77,7 +77,8 @@ def _through(problem: System, box: np.ndarray, shaped: Sequence[int], across: in
     """A slice at the middle of a 3-D shape, or elsewhere if little of the shape is there."""
     whole, axes = problem.values(), [axis for axis in shaped if axis != across]
     x = whole.uniform(np.random.default_rng(0), 64)[:, across]
-    places = [box[across].mean(), *np.quantile(x, [0.5, 0.25, 0.75], method="nearest")]
+    places: Any = [box[across].mean(), *np.quantile(x, [0.5, 0.25, 0.75], method="nearest")]
+    places = np.round(places, 2 - math.floor(math.log10(np.ptp(box[across])))) + 0.0
     boxes = [np.where(np.arange(len(box))[:, None] == across, place, box) for place in places]
     areas = np.array([whole.holds(Slice.whole(each, axes).grid()[::13]).sum() for each in boxes])
     return slice_of(problem, boxes[np.argmax(areas > areas.max() / 5)], axes)

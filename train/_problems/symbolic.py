@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import ModuleType
@@ -69,7 +70,12 @@ def expression(written: Any, name: str) -> sp.Expr:
         raise PinnionError(
             f"{name} must be one scalar sp.Eq, an expression equal to zero, or a train.Residual, not {written!r:.80}."
         )
-    found = sp.sympify(written)
+    found = sp.sympify(written).replace(
+        sp.SingularityFunction, lambda *a: sp.SingularityFunction(*a).rewrite(sp.DiracDelta)
+    )
+    found = found.replace(
+        lambda node: isinstance(node, sp.Sum) and node.has(*SWITCHES), lambda node: node.doit(deep=False)
+    )
     if not field_uses(found):
         raise PinnionError(
             f"{name}, {found} = 0, holds no field. Use a function such as u = sp.Function('u') in it. {_SUBS}"
@@ -186,9 +192,8 @@ class Translator:
             return sp.Symbol(f"_{node.dummy_index}", real=True)
         if not node.args:
             return node
-        signs = {} if self.piece is None else self.cuts.signs[self.piece]
-        if isinstance(node, SWITCHES) and (sign := signs.get(level_of(node))):
-            return node.func(sign, 0) if node.is_Relational else node.func(sign, *node.args[1:])
+        if isinstance(node, SWITCHES) and (level := self.in_real_symbols(level_of(node))) in self.cuts.signs[0]:
+            return self._switch(node, level)
         if isinstance(node, sp.Integral):
             inner, *limits = map(replace(self, piece=None).rewrite, node.args)
             return as_mean(node, inner, limits, self.constants, self.is_complex)
@@ -219,6 +224,20 @@ class Translator:
                 return replace(self, ansatz={}, piece=self.piece if is_here else None).rewrite(form).xreplace(places)
         real, imaginary = (self._output(node.name, part, arguments, is_here) for part in (0, 1))
         return real + sp.I * imaginary if self.is_complex else real
+
+    def _switch(self, node: sp.Basic, level: sp.Expr) -> sp.Basic:
+        """By the piece, so that on an interface a coefficient is of the same side as the fields."""
+        values = [
+            node.func(signs[level], *((0,) if node.is_Relational else node.args[1:])) for signs in self.cuts.signs
+        ]
+        if self.piece is not None:
+            return values[self.piece]
+        if isinstance(node, sp.DiracDelta):
+            return node
+        places = [self.condition(tuple(zip(self.cuts.levels, sides, strict=True))) for sides in self.cuts.pieces]
+        if node.is_Relational:
+            return sp.Or(*itertools.compress(places, values))
+        return sp.Piecewise(*zip(values, [*places[:-1], True], strict=True))
 
     def _output(self, name: str, part: int, arguments: Sequence[sp.Expr], is_here: bool) -> sp.Expr:
         """A field's real or imaginary part, from the piece that its place is in."""

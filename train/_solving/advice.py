@@ -40,6 +40,11 @@ def _cause(attempt: Attempt) -> str:
             "It is the trivial solution: zero meets every equation and condition. If you want another, add a "
             "condition that fixes its size, such as a value or a slope at one point."
         )
+    if estimate.undetermined and estimate.bare:
+        return (
+            f"The boundary around ({', '.join(f'{each:.3g}' for each in estimate.bare)}) has too few conditions, so "
+            "other solutions fit just as well. Add one with train.On: a wall with none is not taken for insulated."
+        )
     if estimate.undetermined and loss < _LARGE_LOSS:
         return (
             "A condition seems to be missing: other solutions nearby fit just as well. Add boundary or initial "

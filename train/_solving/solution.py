@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import sympy as sp
 
 from pinnion import export
 from pinnion.runtime import Model, PinnionError
@@ -21,14 +22,13 @@ from pinnion.runtime.format.manifest import HISTORY, STEP
 from pinnion.runtime.format.slots import OPTIMIZER
 from pinnion.runtime.format.verdict import VERDICT, verdict
 from pinnion.runtime.plot import AtPoints, draw
-from pinnion.train._arguments import numbers
 from pinnion.train._networks.ansatz import BOX, UNKNOWNS
 from pinnion.train._optimisers.objective import packed
 from pinnion.train._problems.domain import On
 from pinnion.train._problems.problem import Problem
-from pinnion.train._problems.quadrature import quadrature
+from pinnion.train._problems.quadrature import integrand, quadrature
 from pinnion.train._problems.regions import NORMALS
-from pinnion.train._problems.slicing import with_slices
+from pinnion.train._problems.slicing import holding, with_slices
 
 from .advice import doubt
 from .attempt import FIELDS, Attempt, State
@@ -186,24 +186,20 @@ class Solution:
         """The integral of a SymPy `expression` in the fields, such as a flux, over the domain or a part of it.
 
         Args:
-            on: the name of a boundary, on which `train.normal` may be used, or of a mesh's region.
+            expression: a list of them gives an array.
+            on: the name of a boundary, or of a mesh's region. With none, an expression that holds `train.normal` is
+                integrated over the whole boundary.
             where: a condition that narrows it, as in `train.On`.
             held: coordinates that are not integrated over, each with its value: `t=0.5`.
         """
         problem = self._formulation.problem
         if not isinstance(problem, Problem):
             raise PinnionError("An ODE's solution has no SymPy fields. Give its values to scipy.integrate.quad_vec.")
-        if stray := sorted(set(held) - set(problem.coordinates)):
-            raise PinnionError(f"Cannot hold {stray[0]}. The coordinates are {', '.join(problem.coordinates)}.")
-        places = {problem.coordinates.index(name): numbers(value, name, real=True) for name, value in held.items()}
-        if any(place.ndim or not problem.box[at, 0] <= place <= problem.box[at, 1] for at, place in places.items()):
-            raise PinnionError(f"Each coordinate that is held needs one number inside the domain, not {held}.")
-        region, part = problem._integrand(expression, On(on, expression, where=where))
-        boxes = [
-            *(each.box for each in problem.regions),
-            *(state.get(BOX, problem.box) for state in self._slab_states()),
-        ]
-        x, weights, normals = quadrature(part, np.hstack(boxes), {at: float(place) for at, place in places.items()})
+        if isinstance(expression, list | tuple | sp.MatrixBase):
+            return np.array([self.integrate(each, on, where=where, **held) for each in expression])
+        region, part = integrand(problem, On(on, expression, where=where))
+        boxes = [*(r.box for r in problem.regions), *(state.get(BOX, problem.box) for state in self._slab_states())]
+        x, weights, normals = quadrature(part, holding(problem, problem.box, held), np.hstack(boxes))
         key, fn = ("integrand", expression), self._formulation.unscaled(region)
         real, imaginary = weights @ self._evaluate(key, fn, packed(x, {NORMALS: normals}))[:, :2]
         return complex(real, imaginary) if imaginary or problem.is_complex else float(real)
