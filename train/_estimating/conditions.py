@@ -44,8 +44,8 @@ def too_few_conditions(equations: ErrorEquations, state: State, time: int | None
     return False
 
 
-def bare_place(equations: ErrorEquations, state: State) -> np.ndarray | None:
-    """A point of a shape's boundary with fewer conditions than half the equations' order, if there is one.
+def bare_place(equations: ErrorEquations, state: State) -> tuple[float, ...]:
+    """A point of a shape's boundary with fewer conditions than half the equations' order: the one furthest in, if any.
 
     What a bare hole lets in has no bound inside the hole, so no smooth basis shows it as a null space.
     """
@@ -57,7 +57,7 @@ def bare_place(equations: ErrorEquations, state: State) -> np.ndarray | None:
         or equations.held
         or not equations.inside.is_interior
     ):
-        return None
+        return ()
     x, axes = equations.inside.uniform(random, 16), list(part.axes)
     needed = min(_orders(equations, state, x, axis)[1] for axis in axes) // 2
     boundary = replace(part, kind="boundary").sample(system.box, _DENSE // 4, random, gathered=True).x
@@ -68,7 +68,9 @@ def bare_place(equations: ErrorEquations, state: State) -> np.ndarray | None:
             own = region.sample(random, _DENSE, gathered=True)[0]
             places = own if region.finer else np.concatenate(region.places(own))
             counts += region.width * (KDTree(places[:, axes]).query(boundary[:, axes])[0] < reach)
-    return next(iter(boundary[counts + np.zeros(len(boundary)) < needed][:, axes]), None)
+    bare = boundary[counts + np.zeros(len(boundary)) < needed][:, axes]
+    from_faces = np.abs(bare[..., None] - part.shape.bounds).min((1, 2), initial=np.inf)
+    return tuple(bare[from_faces.argmax()]) if len(bare) else ()
 
 
 def _orders(equations: ErrorEquations, state: State, x: np.ndarray, axis: int) -> tuple[np.ndarray, int]:

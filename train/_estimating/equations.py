@@ -117,6 +117,11 @@ class ErrorEquations:
                 frozen = functools.partial(self.linearised.frozen, state, region)
                 for axis in np.flatnonzero(np.ptp(region.box, axis=1)).tolist():
                     found[axis].extend(sharp_places(frozen, region, axis))
+            ends = np.hstack([self.system.box, *(region.box for region in self.interiors)])
+            # The pieces have their own splines, so a jump between them needs none.
+            for places, own, whole in zip(found, ends, self.system.box, strict=True):
+                for cut in np.setdiff1d(own, whole):
+                    places[:] = [place for place in places if abs(place - cut) > np.ptp(whole) / 64]
             self._scanned = {key: [np.array(places) for places in found]}
         return self._scanned[key]
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import cast
 
 import numpy as np
 from scipy.linalg import norm
@@ -46,7 +45,7 @@ class Estimator:
         self.equations = ErrorEquations(ansatz, given, marching)
         self._ansatz, self._system = ansatz, ansatz.system
         self._is_box, timed = ansatz.system.is_box and not given, marching or find_time(ansatz.system)
-        self._given, self._bare = given, cast(tuple[float, ...] | None, None)
+        self._given, self._bare_places = given, list[tuple[float, ...]]()
         self._time = timed.axis if timed else None
         self._is_ode = timed is not None and len(ansatz.system.box) == 1 and ansatz.system.is_box
 
@@ -88,11 +87,10 @@ class Estimator:
             guesses = shares @ [slab.errors * slab.is_guess for slab in slabs]
             error, first = relative(errors + scatters, sizes), slabs[0]
             too_few = self._is_box and too_few_conditions(self.equations, first.state, self._time)
-            if self._bare is None:
-                self._bare = (
-                    () if self._given or (place := bare_place(self.equations, first.state)) is None else tuple(place)
-                )
-            undetermined = self._has_null_space(first.state, too_few := too_few or bool(self._bare))
+            bare = self._bare(first.state)
+            # On a face of the box it may be an axis, or the end of time. Within it, it is a hole or a wall.
+            too_few, is_open = too_few or bool(bare), bool(bare) and not self._is_on_face(bare)
+            undetermined = is_open or self._has_null_space(first.state, too_few)
         trivial = bool(zero.all() and not at_rest)
         unknown = undetermined or trivial or not relative(guesses, sizes) <= _HARMLESS or np.isnan(error)
         changes = first.coefficients[len(first.coefficients) - len(first.variances) :]
@@ -105,8 +103,19 @@ class Estimator:
             relative(scatters, sizes),
             {name: first.state[UNKNOWNS + name] + change for name, change in self._by_unknown(changes).items()},
             {name: np.abs(spread) for name, spread in spreads.items()},
-            self._bare,
+            bare,
         )
+
+    def _bare(self, state: State) -> tuple[float, ...]:
+        """As `bare_place`, found once."""
+        if not self._bare_places:
+            self._bare_places.append(() if self._given else bare_place(self.equations, state))
+        return self._bare_places[0]
+
+    def _is_on_face(self, place: tuple[float, ...]) -> bool:
+        assert self._system.part
+        box = self._system.box[list(self._system.part.axes)]
+        return bool((np.abs(box.T - place) < 1e-6 * np.ptp(box, axis=1)).any())
 
     def _by_unknown(self, reals: np.ndarray) -> dict[str, np.ndarray]:
         found = {}

@@ -47,16 +47,25 @@ def integrand(problem: Problem, on: On) -> tuple[JetRegion, Part]:
 def quadrature(part: Part, box: np.ndarray, breaks: np.ndarray) -> PointSet:
     """The shape's own rule, times Gauss's between the `breaks` of each other coordinate that `box` leaves free.
 
-    Where a test or a plane would cut through that rule's cells, the points are scattered.
+    Where a test or a plane cuts through that rule's cells, the points are scattered.
     """
-    size, lengths = len(box), np.ptp(box, axis=1)
-    if (is_cut := not lengths[list(part.axes)].all()) and part.is_surface:
+    if (is_cut := not np.ptp(box[list(part.axes)], axis=1).all()) and part.is_surface:
         raise PinnionError("An integral on a boundary cannot hold one of the shape's coordinates. Use `where`.")
-    if is_cut or part.tests:
-        try:
-            return part.sample(box, _SCATTERED, np.random.default_rng(0))
-        except EmptyPart:
-            raise PinnionError("The integral is over no point of the domain. Check what it holds.") from None
+    if not (is_cut or part.tests):
+        return _rule(part, box, breaks)
+    try:
+        scattered = part.sample(box, _SCATTERED, np.random.default_rng(0))
+    except EmptyPart:
+        raise PinnionError("The integral is over no point of the domain. Check what it holds.") from None
+    if is_cut:
+        return scattered
+    rule = _rule(part, box, breaks)
+    rule = PointSet(*(array[part.passes(rule)] for array in rule))
+    return rule if np.isclose(rule.weights.sum(), scattered.weights.sum(), 1e-4, 0) else scattered
+
+
+def _rule(part: Part, box: np.ndarray, breaks: np.ndarray) -> PointSet:
+    size, lengths = len(box), np.ptp(box, axis=1)
     x, weights, normals = box[:, :1].T.copy(), np.ones(1), np.zeros((1, size))
     if part.shape:
         own, units = part.shape.quadrature(part.name, part.is_surface), np.eye(size)[list(part.axes)]
