@@ -163,3 +163,12 @@ def test_a_coefficient_may_be_infinite_at_an_end(device):
     solution = quietly(train.Problem([lane_emden], [u(0) - 1, u(x).diff(x).subs(x, 0)], {x: (0, 10)}), device=device)
     found = error(solution(10 * XS), (1 + (10 * XS) ** 2 / 3) ** -0.5)
     assert found < 1e-6 and within_tenfold(solution, found)
+
+
+@pytest.mark.slow
+def test_a_smooth_error_of_a_beam_is_seen(device):
+    """Early on, the residual is small and the error large."""
+    ends = [u(0), u(x).diff(x).subs(x, 0), *(u(x).diff(x, order).subs(x, 1) for order in (2, 3))]
+    with warnings.catch_warnings(action="ignore"):
+        solution = train.solve(train.Problem([u(x).diff(x, 4) - 24], ends, {x: (0, 1)}), steps=20, device=device)
+    assert solution.error == pytest.approx(error(solution(XS), XS**2 * (6 - 4 * XS + XS**2)), rel=0.2)

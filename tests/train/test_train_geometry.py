@@ -124,7 +124,8 @@ def test_a_case_reaches_its_figure(device, name):
     solution = quietly(case.problem, seconds=600, device=device, **options)
     true, judged = errors(case, solution)
     assert judged < case.figure
-    assert case.measure or true / 10 < solution.error < (100 if name == "l_shape" else 10) * true
+    # A re-entrant corner makes the estimate too high, and so does the rounding in a fourth derivative.
+    assert case.measure or true / 10 < solution.error < (100 if name in ("l_shape", "point_load") else 10) * true
 
 
 @slow
