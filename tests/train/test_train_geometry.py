@@ -157,7 +157,7 @@ def test_a_hole_with_no_condition_is_warned_of(device):
     assert solution.error == np.inf
 
 
-@slow
+@exhaustive
 def test_the_cylinder_has_the_published_drag(example, device):
     case = example("cylinder")
     solution = quietly(case.problem, steps=100, tolerance=1e-2, device=device, **case.options)
