@@ -61,14 +61,14 @@ def bare_place(equations: ErrorEquations, state: State) -> tuple[float, ...]:
     x, axes = equations.inside.uniform(random, 16), list(part.axes)
     needed = min(_orders(equations, state, x, axis)[1] for axis in axes) // 2
     boundary = replace(part, kind="boundary").sample(system.box, _DENSE // 4, random, gathered=True).x
-    reach, counts = np.ptp(part.shape.bounds, axis=1).max() / (100 if len(axes) == 2 else 20), 0
+    reach, counts = np.ptp(part.shape.bounds, axis=1).max() / (100 if len(axes) == 2 else 20), np.zeros(len(boundary))
     for region in system.regions:
         is_surface = region.part and (region.part.is_surface or not np.ptp(region.box[axes], axis=1).all())
         if isinstance(region, JetRegion) and region.role != "observation" and is_surface:
             own = region.sample(random, _DENSE, gathered=True)[0]
             places = own if region.finer else np.concatenate(region.places(own))
             counts += region.width * (KDTree(places[:, axes]).query(boundary[:, axes])[0] < reach)
-    bare = boundary[counts + np.zeros(len(boundary)) < needed][:, axes]
+    bare = boundary[counts < needed][:, axes]
     from_faces = np.abs(bare[..., None] - part.shape.bounds).min((1, 2), initial=np.inf)
     return tuple(bare[from_faces.argmax()]) if len(bare) else ()
 

@@ -11,7 +11,7 @@ from scipy import sparse
 from scipy.spatial import KDTree
 
 from pinnion.train._networks.ansatz import PARAMETERS, Ansatz
-from pinnion.train._optimisers.objective import DATA, POINTS, WEIGHTS
+from pinnion.train._optimisers.objective import POINTS, WEIGHTS, data_of
 from pinnion.train._problems.initial import InitialValue
 from pinnion.train._problems.regions import NORMALS, JetRegion, Region
 
@@ -143,15 +143,14 @@ class ErrorEquations:
         if region not in self._given:
             return self._fresh(region, basis, self.ansatz.at(state).box_of(region).astype(float))
         x = state[POINTS + region.name].astype(float)
-        if region.role == "equation" and (
-            region.part or not region.data
-        ):  # it holds between its points, and up to the conditions'
+        # An equation holds between its points, and up to the conditions'.
+        if region.role == "equation" and (region.part or not region.data):
             edges = [state[POINTS + r.name] for r in self.system.regions if r.role == "condition"]
             lengths = np.ptp(self.system.box, axis=1)
             x = _between(x, np.vstack([x, *edges]), lengths, 4 * basis.size)
             return Sample.evenly(x[region.holds(x)])
         kept = np.random.default_rng(0).permutation(len(x))[: None if region.role == "observation" else _MOST_POINTS]
-        data = {key: state[f"{DATA}{region.name}/{key}"][kept] for key in region.data}
+        data = {key: rows[kept] for key, rows in data_of(state, region).items()}
         return Sample.evenly(x[kept])._replace(data=data)
 
     def _fresh(self, region: Region, basis: Basis, box: np.ndarray) -> Sample:

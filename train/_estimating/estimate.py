@@ -45,7 +45,7 @@ class Estimator:
         self.equations = ErrorEquations(ansatz, given, marching)
         self._ansatz, self._system = ansatz, ansatz.system
         self._is_box, timed = ansatz.system.is_box and not given, marching or find_time(ansatz.system)
-        self._given, self._bare_places = given, list[tuple[float, ...]]()
+        self._bare: tuple[float, ...] | None = () if given else None  # as `bare_place` gives it, found once
         self._time = timed.axis if timed else None
         self._is_ode = timed is not None and len(ansatz.system.box) == 1 and ansatz.system.is_box
 
@@ -87,7 +87,7 @@ class Estimator:
             guesses = shares @ [slab.errors * slab.is_guess for slab in slabs]
             error, first = relative(errors + scatters, sizes), slabs[0]
             too_few = self._is_box and too_few_conditions(self.equations, first.state, self._time)
-            bare = self._bare(first.state)
+            self._bare = bare = bare_place(self.equations, first.state) if self._bare is None else self._bare
             # On a face of the box it may be an axis, or the end of time. Within it, it is a hole or a wall.
             too_few, is_open = too_few or bool(bare), bool(bare) and not self._is_on_face(bare)
             undetermined = is_open or self._has_null_space(first.state, too_few)
@@ -105,12 +105,6 @@ class Estimator:
             {name: np.abs(spread) for name, spread in spreads.items()},
             bare,
         )
-
-    def _bare(self, state: State) -> tuple[float, ...]:
-        """As `bare_place`, found once."""
-        if not self._bare_places:
-            self._bare_places.append(() if self._given else bare_place(self.equations, state))
-        return self._bare_places[0]
 
     def _is_on_face(self, place: tuple[float, ...]) -> bool:
         assert self._system.part

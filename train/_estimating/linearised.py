@@ -42,7 +42,7 @@ class Linearised:
         self.values = system.values()
         regions = [r for r in (*system.regions, *held, self.values) if isinstance(r, JetRegion)]
         self._operators = sorted({operator for region in regions for operator in region.operators})
-        self.order = max(sum(index) for operator in self._operators for index, _ in operator)
+        self.order = max(region.order for region in regions)
         self.unknowns = sum(value.size * (1 + np.iscomplexobj(value)) for value in system.unknowns.values())
         self._chunk = 128 if len(system.box) == 1 else 512
         self._jets = self._compiled(self._trace_jets)

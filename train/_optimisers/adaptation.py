@@ -17,7 +17,6 @@ from pinnion.train._networks.ansatz import Ansatz
 from pinnion.train._problems.regions import Region
 
 from .objective import (
-    DATA,
     GPU_TILE,
     KEY,
     POINTS,
@@ -28,6 +27,7 @@ from .objective import (
     State,
     Tile,
     as_state,
+    data_of,
     packed,
     unpacked,
 )
@@ -65,8 +65,7 @@ def adapt(objective: Objective, regions: Sequence[Region], every: int) -> list[S
         state, ansatz, size = call.state, objective.ansatz.at(call.state), len(objective.ansatz.box)
         xs, has_parts = [state[POINTS + r.name] for r in group.regions], any(r.part for r in group.regions)
         if has_parts:
-            marks = [{key: state[f"{DATA}{r.name}/{key}"] for key in r.data if r.part} for r in group.regions]
-            xs = list(map(packed, xs, marks))
+            xs = [packed(x, data_of(state, r) if r.part else {}) for x, r in zip(xs, group.regions, strict=True)]
         counts = [len(x) // 2 * (region in regions) for region, x in zip(group.regions, xs, strict=True)]
         if not (total := sum(counts)):
             return {}

@@ -191,7 +191,7 @@ class Group:
 
     def _chosen(self, state: State, region: Region, size: int) -> tuple[jax.Array, dict[str, jax.Array]]:
         """A region's points and data, or this step's batch of them."""
-        whole = state[POINTS + region.name], {key: state[f"{DATA}{region.name}/{key}"] for key in region.data}
+        whole = state[POINTS + region.name], data_of(state, region)
         if size == len(whole[0]):
             return whole
         stream = self.ansatz.system.regions.index(region)
@@ -225,10 +225,8 @@ class Group:
         ]
 
     def _at_point(self, constants: Constants, jets: Sequence[ByOperator], row: Tile) -> jax.Array:
-        found, unknowns = (
-            jnp.zeros(self.width, self.ansatz.dtype),
-            {k: constants[k] for k in self.ansatz.system.unknowns},
-        )
+        found = jnp.zeros(self.width, self.ansatz.dtype)
+        unknowns = {name: constants[name] for name in self.ansatz.system.unknowns}
         for at, region in enumerate(self._jet_regions):
             mine = row.belongs[at]
             # Another region's residual may be NaN here. Selecting its inputs too keeps that out of the gradient.
@@ -325,6 +323,10 @@ def unpacked(rows: jax.Array, coordinates: int) -> tuple[jax.Array, dict[str, ja
     if rows.shape[1] == coordinates:
         return rows, {NORMALS: jnp.zeros_like(rows), EMPHASIS: jnp.ones(len(rows), rows.dtype)}
     return rows[:, :coordinates], {NORMALS: rows[:, coordinates:-1], EMPHASIS: rows[:, -1]}
+
+
+def data_of(state: Mapping[str, Any], region: Region) -> dict[str, Any]:
+    return {key: state[f"{DATA}{region.name}/{key}"] for key in region.data}
 
 
 def as_state(region: Region, x: Any, marks: Mapping[str, Any]) -> dict[str, Any]:

@@ -91,7 +91,8 @@ def jet_region(
     ones, changes = np.ones(system.outputs), []
     with np.errstate(all="ignore"), jax.enable_x64():
         dense = scales.probe(system, compiled(DENSE[levels]))
-        truth, size = dense(ones, ones), np.linalg.norm(dense(ones, ones) - dense(ones, 0 * ones), axis=0) + 1e-300
+        truth = dense(ones, ones)
+        size = np.linalg.norm(truth - dense(ones, 0 * ones), axis=0) + 1e-300
         for rule in (first, *others):
             found = np.linalg.norm(scales.probe(system, compiled(rule))(ones, ones) - truth, axis=0) / size
             changes.append((np.nan_to_num(found, nan=np.inf).max(), rule))

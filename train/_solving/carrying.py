@@ -8,7 +8,7 @@ import numpy as np
 
 from pinnion.train._networks.ansatz import NETWORK, UNKNOWNS, Ansatz
 from pinnion.train._networks.networks import Stored
-from pinnion.train._optimisers.objective import DATA, POINTS, as_state
+from pinnion.train._optimisers.objective import POINTS, as_state, data_of
 from pinnion.train._problems import scales
 
 from .attempt import State, Trainer
@@ -70,8 +70,8 @@ def _adapted(formulation: Formulation, old: Ansatz, state: State, box: np.ndarra
     if (old.system.is_box and formulation.problem.is_box) or str(old.system) == str(formulation.problem):
         for region in formulation.adapted:
             if np.shape(state.get(name := POINTS + region.name, 0)) == formulation.state[name].shape:
-                marks = {key: state[f"{DATA}{region.name}/{key}"] for key in region.data}
-                found |= as_state(region, state[name], marks) | stretched({name: state[name]}, old.box, box)
+                x = stretched({name: state[name]}, old.box, box)[name]
+                found |= as_state(region, x, data_of(state, region))
     return found
 
 

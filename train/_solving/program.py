@@ -26,7 +26,18 @@ from pinnion.train._networks.networks import MLP, count_weights, differentiate
 from pinnion.train._optimisers import adaptation
 from pinnion.train._optimisers.gauss_newton import GaussNewton
 from pinnion.train._optimisers.methods import SUMS, Method, Optax
-from pinnion.train._optimisers.objective import DATA, KEY, POINTS, POOLS, WEIGHTS, Group, Objective, Tile, packed
+from pinnion.train._optimisers.objective import (
+    DATA,
+    KEY,
+    POINTS,
+    POOLS,
+    WEIGHTS,
+    Group,
+    Objective,
+    Tile,
+    data_of,
+    packed,
+)
 from pinnion.train._problems.derivatives import Index
 from pinnion.train._problems.initial import InitialValue
 from pinnion.train._problems.regions import INTERIOR, VALUES, JetRegion, Region, System
@@ -264,10 +275,7 @@ class Formulation(Programs):
         changes = {}
         for region in marching.starts:
             x = jnp.where(np.arange(len(ansatz.box)) == marching.axis, end, state[POINTS + region.name])
-            name, data = (
-                f"{DATA}{region.name}/{VALUES}",
-                {key: state[f"{DATA}{region.name}/{key}"] for key in region.data},
-            )
+            name, data = f"{DATA}{region.name}/{VALUES}", data_of(state, region)
             tile = Tile(x, jnp.ones((len(x), 1), bool), 0 * state[name], [data | {VALUES: jnp.zeros_like(state[name])}])
             found = Group(self.ansatz, [region], [len(x)]).residuals(before, variables, tile)
             changes[name] = found * ansatz.scales.residuals[region.name]
