@@ -61,6 +61,12 @@ def test_a_mistake_is_named(message):
         train.Problem([REFUSED[message]], [], LINE)
 
 
+def test_every_observation_is_checked_for_its_delay():
+    xs = np.insert(np.full(2**17, 0.5), 1, 0.1)
+    with pytest.raises(PinnionError, match="outside the domain"):
+        train.Problem([u(x).diff(x)], [], LINE, observations=train.Observed(u(x - 0.3), {x: xs}, xs))
+
+
 @pytest.mark.exhaustive
 def test_the_error_of_the_quadrature_is_in_the_estimate(device):
     """No rule is exact for this kernel."""

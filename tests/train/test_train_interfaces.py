@@ -155,6 +155,7 @@ REFUSED = {
     "not linear in what its delta": ([(U.diff(x) ** 3).diff(x) - delta(S)], [], LINE),
     "no derivative across its delta": ([U - delta(S)], [], LINE),
     "Only an equation may": ([diffusion(1)], [u(x, 1) - delta(x)], SQUARE),
+    "'interface' is already taken": ([U.diff(x, 2) - delta(S)], {"interface": u(0)}, LINE),
     "over 32 pieces": ([(sp.Piecewise((1, sp.sin(200 * x) > 0), (2, True)) * U.diff(x)).diff(x)], [], LINE),
 }
 

@@ -110,7 +110,8 @@ def jet_region(
 
 def _check_sites(system: System, region: JetRegion, x: np.ndarray, what: str) -> None:
     """A field may be evaluated outside the domain only where that does not count, as a delay is in its history."""
-    x, random = x[:: 1 + len(x) * region.place_count // 2**17], np.random.default_rng(0)
+    nodes = region.place_count - len(region.sites)  # only integrals are checked at fewer points
+    x, random = x[:: 1 + len(x) * nodes // 2**17], np.random.default_rng(0)
     places, whole = region.places(x), system.values()
     if (within := whole.holds(places.reshape(-1, x.shape[1])).reshape(len(places), -1)).all():
         return

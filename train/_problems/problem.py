@@ -117,7 +117,7 @@ class Problem(System):
                 self.regions.append(self._condition(name, expressions[name], parts[name]))
         self.regions += self._interfaces(interfaces, {name: parts[name] for name in inner})
         self._all_terms = (*self.terms, *self.exact)
-        _check_distinct(self._all_terms, "terms")
+        _check_distinct([*self._written, *self._joins], "terms and interfaces")
         self._find_limits({name: expressions[name] for name in inner})
         if not self.pieces:
             warn_of_materials({name: (self._written[name], expressions[name]) for name in inner if name not in main})
