@@ -113,7 +113,7 @@ class Model:
 
     def call(self, entry: str, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         """Any entry point that does not train, by name, such as a PINN's "residual"."""
-        if self._entry(entry).trains:
+        if self._entry(entry).trains and entry != "backward":
             raise PinnionError(f"'{entry}' changes the state. Use the method {entry}().")
         return self._evaluate(entry, args, kwargs, out)
 
@@ -151,6 +151,10 @@ class Model:
         """The first half of `step`: one flat gradient, summed over the rows, and the number of rows."""
         with self._session.changing:  # it moves batch statistics and random streams on
             return self._evaluate("gradient", args, kwargs, None, keep_state=True)
+
+    def backward(self, /, *args: Any, **kwargs: Any) -> tuple[Any, int]:
+        """As `gradient`, but from the inputs and then a cotangent for each output of `predict`. It changes no state."""
+        return self._evaluate("backward", args, kwargs, None)
 
     def apply(self, gradient: Any, count: Any) -> None:
         """The second half of `step`: update the weights from a summed gradient and its number of rows."""
@@ -242,7 +246,12 @@ class Model:
         if name not in self.manifest.entries:
             remedy = "Export it with export.training or train.program"
             if name in ("jvp", "vjp", "jacobian"):
-                remedy = "Export it with export.inference(..., derivatives=True)"
+                maker = "training" if "apply" in self.manifest.entries else "inference"
+                remedy = f"Export it with export.{maker}(..., derivatives=True)"
+            elif name == "backward":
+                remedy = "Export it with export.training(..., derivatives=True)"
+            elif "backward" in self.manifest.entries and "step" not in self.manifest.entries:
+                remedy = "It has no loss: train it with backward and apply, or give export.training a loss"
             elif "step" in self.manifest.entries:
                 remedy = "Its step has no halves: use step(comm=...) to train on several ranks"
             has = ", ".join(self.manifest.entries)

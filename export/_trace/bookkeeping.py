@@ -21,14 +21,16 @@ def with_bookkeeping(program: Program) -> Program:
     if not training:
         return program
     dtype = np.float64 if program.x64 else np.float32
-    history = np.full((ROWS, len(training["step"].reports)), np.nan, dtype)
+    state = {STEP: np.zeros((), np.int32)}
+    if "step" in training:  # `apply` alone knows no loss
+        state[HISTORY] = np.full((ROWS, len(training["step"].reports)), np.nan, dtype)
     return dataclasses.replace(
         program,
-        state={STEP: np.zeros((), np.int32), HISTORY: history, **program.state},
+        state={**state, **program.state},
         entries={
             **program.entries,
             **{
-                name: dataclasses.replace(entry, stages=[_recorded(stage) for stage in entry.stages], outputs=[REPORT])
+                name: dataclasses.replace(entry, stages=[_recorded(s, dtype) for s in entry.stages], outputs=[REPORT])
                 for name, entry in training.items()
             },
         },
@@ -70,7 +72,7 @@ def looped(entry: Entry, names: tuple[str, ...]) -> Stage:
     return Stage("loop_" + "_".join(names), run)
 
 
-def _recorded(stage: Stage) -> Stage:
+def _recorded(stage: Stage, dtype: type) -> Stage:
     if stage.kind != "once":
         return stage
 
@@ -78,14 +80,13 @@ def _recorded(stage: Stage) -> Stage:
         values, changes = map(dict, stage.fn(call))
         if LOSSES not in values:
             return values, changes
-        history, step = call.state[HISTORY], call.state[STEP] + 1
-        losses = values.pop(LOSSES).astype(history.dtype)
+        step, losses = call.state[STEP] + 1, values.pop(LOSSES).astype(dtype)
         trained = [weights for name, weights in changes.items() if name.startswith(PARAMS)]
         finite = jnp.stack([jnp.isfinite(array).all() for array in (losses, *trained)]).all()
         values[REPORT] = jnp.concatenate([losses, finite[None].astype(losses.dtype)])
         changes[STEP] = step
         if len(losses):
-            row = history_row(step)
+            history, row = call.state[HISTORY], history_row(step)
             changes[HISTORY] = jnp.where(jnp.arange(len(history), dtype=np.int32)[:, None] == row, losses, history)
         return values, changes
 

@@ -118,6 +118,8 @@ _SUMMARIES = {
     "step": "Take one training step, and give the losses from before it. A step that is not finite is undone.",
     "gradient": "The first half of a step: the gradient, summed over the rows, and how many rows there were. Add up "
     "both over all ranks, and give the sums to apply.",
+    "backward": "The weights' gradient, from the inputs and a cotangent for each output, summed over the rows, and how "
+    "many rows there were. It changes no state. Give both, or their sums over several calls, to apply.",
     "apply": "The second half of a step: update the weights from a summed gradient and its count of rows.",
 }
 
