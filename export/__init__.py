@@ -3,6 +3,6 @@
 from ._build.pipeline import build, rebuild
 from ._frontends.inference import inference
 from ._frontends.training import training
-from .program.inputs import fixed, rows
+from .program.inputs import fixed, grid, rows
 
-__all__ = ["build", "fixed", "inference", "rebuild", "rows", "training"]
+__all__ = ["build", "fixed", "grid", "inference", "rebuild", "rows", "training"]

@@ -18,7 +18,7 @@ from pinnion.runtime.format.manifest import Array
 
 def inference(
     model: Any,
-    inputs: Mapping[str, Array],
+    inputs: Mapping[str, Array] | None = None,
     *,
     variables: Any = None,
     derivatives: bool = False,
@@ -29,8 +29,9 @@ def inference(
     The model gets the inputs in order, and returns an array (named "y") or a dict of arrays. A function that is given
     `variables` gets them first, and they become state. With `derivatives`, the program has `jvp`, `vjp` and `jacobian`.
     `examples` gives real values of the inputs, as in `{"x": rows}`, for the check vectors. The artifact keeps a few.
+    A model from `from_onnx` or `from_torch` knows its `inputs`, so they may be left out.
     """
-    inputs = declared(inputs)
+    inputs = declared(getattr(model, "inputs", None) if inputs is None else inputs)
     examples = conformed(examples, inputs)
     network = adapt(model, variables, inputs)
     entries = row_entries(network.evaluate, inputs, derivatives, network.state)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from pinnion.runtime import PinnionError
-from pinnion.runtime.format.manifest import DTYPES, Array
+from pinnion.runtime.format.manifest import DTYPES, Array, Extent
 from pinnion.runtime.support.memory import require_memory
 
 SAMPLE_ROWS = 13  # the distinct rows of a check vector
@@ -28,7 +29,17 @@ def fixed(*shape: int, dtype: Any = "float32") -> Array:
     return _declare(shape, dtype, False)
 
 
-def declared(inputs: Mapping[str, Array], what: str = "inputs") -> dict[str, Array]:
+def grid(*shape: int | None, dtype: Any = "float32") -> Array:
+    """Like `fixed`, but each None is a size chosen at the call, as in `grid(1, 3, None, None)`.
+
+    The model must be local: each output depends on the inputs near it, in the same way at every place but the edges.
+    """
+    dims = [dim for dim, size in enumerate(shape) if size is None]
+    array = _declare(tuple(1 if size is None else size for size in shape), dtype, False)
+    return replace(array, extents=tuple(Extent(dim, axis) for axis, dim in enumerate(dims)))
+
+
+def declared(inputs: Mapping[str, Array] | None, what: str = "inputs") -> dict[str, Array]:
     """The user's `inputs`, checked."""
     if not isinstance(inputs, Mapping) or not all(isinstance(array, Array) for array in inputs.values()):
         raise PinnionError(f"{what} must be a dict such as {{'x': export.rows(3)}}, not {inputs!r}.")
@@ -63,7 +74,9 @@ def conformed(examples: Mapping[str, Any] | None, inputs: Mapping[str, Array]) -
             values = np.asarray(values)
             with np.errstate(all="ignore"):
                 found[name] = values.astype(wanted, casting="same_kind" if wanted.kind in "fc" else "unsafe")
-            fits = values.size and values.shape == array.full_shape(len(values) if values.ndim else 0)
+            chosen = {extent.dim for extent in array.extents}
+            shape = tuple(1 if dim in chosen else size for dim, size in enumerate(values.shape))
+            fits = values.size and shape == array.full_shape(len(values) if values.ndim else 0)
         except (TypeError, ValueError):
             raise PinnionError(f"The examples of '{name}' are not an array of {wanted}. Give {array}.") from None
         if not fits:

@@ -15,7 +15,9 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Any, Literal
 
 import numpy as np
@@ -60,12 +62,38 @@ split   One call for each worker; work = (this worker, all workers). Values are 
 
 
 @dataclass(frozen=True)
+class Extent:
+    """How the size of an array's axis `dim` follows the size n of a grid's `axis`. It grows by `step` each period."""
+
+    dim: int
+    axis: int
+    step: int = 1
+    offsets: tuple[int, ...] = (0,)  # one for each remainder of n in a period
+
+    def size(self, n: int) -> int:
+        periods, remainder = divmod(n, len(self.offsets))
+        return self.step * periods + self.offsets[remainder]
+
+    def __str__(self) -> str:
+        slope = Fraction(self.step, len(self.offsets))
+        text = f"{slope.numerator}*" * (slope.numerator > 1) + f"n{self.axis + 1}"
+        if slope.denominator > 1:
+            text += f"/{slope.denominator}"
+        text += f" {'+-'[self.offsets[0] < 0]} {abs(self.offsets[0])}" * bool(self.offsets[0])
+        return "about " * any(size != self.offsets[0] + slope * n for n, size in enumerate(self.offsets)) + text
+
+
+@dataclass(frozen=True)
 class Array:
-    """A shape and a dtype. With `rows`, `shape` is that of one row, and a leading axis of any length comes first."""
+    """A shape and a dtype. With `rows`, `shape` is that of one row, and a leading axis of any length comes first.
+
+    With `extents` it lies on a grid, and `shape` has a 1 for each size that is chosen at the call.
+    """
 
     shape: tuple[int, ...]
     dtype: str
     rows: bool = False
+    extents: tuple[Extent, ...] = ()
 
     @property
     def stored(self) -> Array:
@@ -82,8 +110,19 @@ class Array:
     def full_shape(self, rows: int) -> tuple[int, ...]:
         return (rows, *self.shape) if self.rows else self.shape
 
+    def on(self, sizes: Sequence[int]) -> Array:
+        """On a grid of these sizes."""
+        chosen = {extent.dim: extent.size(sizes[extent.axis]) for extent in self.extents}
+        return Array(tuple(chosen.get(dim, size) for dim, size in enumerate(self.shape)), self.dtype, self.rows)
+
+    @property
+    def labels(self) -> list[str]:
+        """The size of each axis, as text."""
+        chosen = {extent.dim: extent for extent in self.extents}
+        return ["n"] * self.rows + [str(chosen.get(dim, size)) for dim, size in enumerate(self.shape)]
+
     def __str__(self) -> str:
-        return f"{self.dtype}[{', '.join(['n'] * self.rows + [str(size) for size in self.shape])}]"
+        return f"{self.dtype}[{', '.join(self.labels)}]"
 
 
 def to_stored(array: np.ndarray) -> np.ndarray:
@@ -148,8 +187,39 @@ class Loop:
 
 
 @dataclass(frozen=True)
+class Axis:
+    """An axis of a grid. A model repeats itself along it after a *period*, which is the product of its strides.
+
+    A window of the grid starts at a whole period, and its size has the grid's own remainder. The model gives it the
+    whole grid's answers, but for `lead` periods at its start and `trail` at its end, unless those are the grid's.
+    """
+
+    least: tuple[int, ...]  # for each remainder, the smallest size that the model takes, or 0 if it takes none
+    lead: int
+    trail: int
+    fewest: int  # the periods that a window needs, unless it is the whole axis
+    wraps: bool  # each end's answers depend on the other end, so one window holds both
+
+    @property
+    def period(self) -> int:
+        return len(self.least)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The model on a window of at most `periods` along each axis, which lies at the start of `entry`'s arrays.
+
+    Its last input has, for each axis, how many periods the window is short of that, and then its remainder.
+    """
+
+    periods: tuple[int, ...]
+    cost: int  # of a call, in proportion to that of the other tiles
+    entry: Entry
+
+
+@dataclass(frozen=True)
 class Entry:
-    """An entry point. An output named "y/x" is `result["y"]["x"]` in Python."""
+    """An entry point. An output named "y/x" is `result["y"]["x"]` in Python. One on a grid has tiles, not stages."""
 
     inputs: dict[str, Array]
     outputs: dict[str, Array]
@@ -158,6 +228,8 @@ class Entry:
     returns: Literal["array", "dict", "tuple", "report"]  # "report" marks a training step
     reports: tuple[str, ...] = ()  # the names of the losses and metrics in `REPORT`
     loops: tuple[Loop, ...] = ()
+    axes: tuple[Axis, ...] = ()
+    tiles: tuple[Tile, ...] = ()
 
     @property
     def trains(self) -> bool:
@@ -216,10 +288,15 @@ class Manifest:
     metadata: dict[str, Any] = field(default_factory=dict)
     format: int = FORMAT
 
+    @property
+    def staged(self) -> list[Entry]:
+        """What has stages: each entry point, or its tiles if it is on a grid."""
+        return [each for entry in self.entries.values() for each in [tile.entry for tile in entry.tiles] or [entry]]
+
     def functions(self, family: Family) -> list[tuple[Entry, Function]]:
         """The functions in a module for `family`, each once, with an entry point that calls it."""
         found: dict[str, tuple[Entry, Function]] = {}
-        for entry in self.entries.values():
+        for entry in self.staged:
             groups: list[Stage | Loop] = [*entry.stages, *entry.loops]
             for group in groups:
                 for function in group.functions:

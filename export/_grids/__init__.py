@@ -1,0 +1,1 @@
+"""Models on grids whose sizes are chosen at the call."""
