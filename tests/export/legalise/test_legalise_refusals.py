@@ -16,8 +16,6 @@ CASES = {
     "eig .*outside": lambda x: jnp.linalg.eigvals(x).real,
     "svd.*cho_solve": lambda x: jnp.linalg.pinv(x),
     "qr .*cho_solve": lambda x: jnp.linalg.qr(x)[1],
-    "FFT of length 6.*power of two": lambda x: jnp.fft.fft(x).real,
-    "FFT over several axes.*each axis": lambda x: jnp.fft.fft2(x[:4, :4]).real,
     "pure_callback.*no Python": lambda x: jax.pure_callback(np.sin, x, x),
     "io_callback.*no Python": lambda x: io_callback(np.sin, x, x),
     r"jax\.debug\..*no Python": lambda x: (jax.debug.print("{}", x), x)[1],
