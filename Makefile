@@ -79,7 +79,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
 
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
 	@echo "Installing pinnion and its test tools into $(VENV) (about a minute)"
-	$(INSTALL) -e ".[dev,mesh,mpi,netcdf,numba]"
+	$(INSTALL) -e ".[dev,mesh,mpi,netcdf,numba,onnx,torch]"
 	@touch "$@" "$(VENV)/.installed"
 
 ## Remove what the tools made. Artifacts and the virtual environment stay.

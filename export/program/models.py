@@ -75,14 +75,27 @@ def adapt(model: Any, variables: Any, inputs: Mapping[str, Array]) -> Network:
     return network
 
 
+class NamesItsOutputs(nnx.Module):
+    """A module that gives an array or a dict, and has a name even for a lone array."""
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        raise NotImplementedError
+
+
 class _Nnx(Network):
     def __init__(self, model: nnx.Module) -> None:
+        self._outputs = model.outputs if isinstance(model, NamesItsOutputs) else ("y",)
         self._graph, state = nnx.split(model)
         variables = jax.tree.flatten_with_path(state, is_leaf=lambda node: isinstance(node, nnx.Variable))[0]
         groups = {path: self._group(variable) for path, variable in variables}
         self._tree = NamedTree(state, lambda path: joined(next(groups[p] for p in groups if path[: len(p)] == p), path))
         self.state = self._tree.initial
         self.params = NamedTree(nnx.to_pure_dict(nnx.state(model, nnx.Param)), "params")
+
+    def evaluate(self, state: Arrays, *inputs: jax.Array) -> Any:
+        result = super().evaluate(state, *inputs)
+        return result if isinstance(result, Mapping) or self._outputs == ("y",) else {self._outputs[0]: result}
 
     @staticmethod
     def _group(variable: Any) -> str:

@@ -1,0 +1,105 @@
+"""Comparing an imported model with its own framework, before it is accepted."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+
+from pinnion.runtime import PinnionError
+
+from .function import Function
+
+Framework = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
+
+_TOLERANCES = {2: 2e-2, 4: 2e-4, 8: 1e-6}  # by a float's bytes, as a share of an output's largest value
+_FULL_DOUBLE = 1e-11
+
+
+class Mismatch(PinnionError):
+    """The import does not give the framework's answers."""
+
+
+def made_up(shape: Sequence[int], dtype: np.dtype, seed: int, example: np.ndarray | None = None) -> np.ndarray:
+    """Values like the example's; or else of order one, positive for an odd seed, and with integers of 0 and 1."""
+    rng = np.random.default_rng([seed, *shape])
+    if example is not None and example.size:
+        values = np.pad(example, [(0, max(n - m, 0)) for n, m in zip(shape, example.shape, strict=True)] or 0, "wrap")
+        values = values[tuple(map(slice, shape))]
+        if dtype.kind in "fc":
+            return np.asarray(values * rng.uniform(0.8, 1.2, shape) + (values == 0) * rng.random(shape), dtype)
+        return np.asarray(rng.permuted(values, axis=-1) if values.ndim else values, dtype)
+    if dtype.kind not in "fc":
+        return np.asarray(rng.random(shape) < 0.8 if seed % 2 == 0 else np.ones(shape), dtype)
+    real, imaginary = rng.uniform(0.25, 1, (2, *shape)) if seed % 2 else rng.normal(size=(2, *shape))
+    return np.asarray(real + 1j * imaginary if dtype.kind == "c" else real, dtype)
+
+
+def compare(function: Function, framework: Framework, name: str, trials: Sequence[Sequence[np.ndarray]]) -> None:
+    """Raises unless the two agree on every trial. A trial on which the framework itself fails is passed over."""
+    compiled, compared = jax.jit(function.__call__), False
+    for inputs in trials:
+        if (wanted := attempt(framework, inputs)) is None:
+            continue
+        with jax.enable_x64(function.is_wide):
+            found = [np.asarray(y) for y in compiled(function.weights, *inputs)]
+        for place, (output, y, want) in enumerate(zip(function.outputs, found, wanted, strict=True)):
+            if y.shape != want.shape:
+                raise _mismatch(name, output, inputs, f"has shape {y.shape} in place of {want.shape}")
+            error, compared = difference(y, want), compared or not want.size or bool(np.isfinite(want).any())
+            allowed = tolerance(y, *inputs)
+            if error > allowed and error > allowed + 30 * _sensitivity(framework, inputs, place, want):
+                raise _mismatch(name, output, inputs, f"differs by {error:.1e} of its largest value")
+            if allowed == _TOLERANCES[8] and _FULL_DOUBLE < error < allowed and name == "PyTorch":
+                warnings.warn(
+                    f"'{output}' agrees with PyTorch to only {error:.0e}. Its exporter may have rounded a constant.",
+                    stacklevel=2,
+                )
+    if not compared:
+        raise Mismatch(
+            f"{name} gives no finite answer on made-up inputs, so the import cannot be checked. "
+            "Check the weights for NaN, and give from_torch an example of real inputs."
+        )
+
+
+def attempt(framework: Framework, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | None:
+    """The framework's answer, or None if the model does not take these inputs."""
+    try:
+        return framework(inputs)
+    except PinnionError:
+        raise
+    except Exception:
+        return None
+
+
+def tolerance(*arrays: np.ndarray) -> float:
+    """That of the least precise floats among these."""
+    return max((_TOLERANCES[x.real.dtype.itemsize] for x in arrays if x.dtype.kind in "fc"), default=_TOLERANCES[4])
+
+
+def difference(found: np.ndarray, wanted: np.ndarray) -> float:
+    """The largest, as a share of the largest value. For integers, such as an argmax, the share that differ."""
+    if wanted.dtype.kind not in "fc":
+        return float(np.mean(found != wanted)) if wanted.size else 0.0
+    finite = np.isfinite(wanted)
+    if not np.isfinite(found[finite]).all():
+        return np.inf
+    error, scale = (float(np.abs(x).max(initial=0)) for x in (found[finite] - wanted[finite], wanted[finite]))
+    return error / scale if scale else error
+
+
+def _sensitivity(framework: Framework, inputs: Sequence[np.ndarray], place: int, wanted: np.ndarray) -> float:
+    """How far the framework's own answer moves when the inputs move by a rounding error."""
+    nudged = [np.asarray(x * (1 + 2 * np.finfo(x.dtype).eps), x.dtype) if x.dtype.kind in "fc" else x for x in inputs]
+    return min(difference(framework(nudged)[place], wanted), 1e-3)
+
+
+def _mismatch(name: str, output: str, inputs: Sequence[np.ndarray], fault: str) -> Mismatch:
+    shapes = " and ".join(str(x.shape) for x in inputs)
+    return Mismatch(
+        f"The imported model does not give {name}'s answer: on inputs of shape {shapes}, '{output}' {fault}. "
+        "Look for a tensor that is changed in place through a view, or state that is kept from call to call. "
+        "If there is none, this is a fault in pinnion: please report it."
+    )

@@ -1,0 +1,20 @@
+"""ONNX's operations in JAX, and those of PyTorch that its exporter lacks. Importing a module registers them."""
+
+from . import aten, control, elementwise, indexing, layers, recurrent, reductions, resizing, shapes, windows
+from .base import OPERATIONS
+
+__all__ = [
+    "OPERATIONS",
+    *(
+        "aten",
+        "control",
+        "elementwise",
+        "indexing",
+        "layers",
+        "recurrent",
+        "reductions",
+        "resizing",
+        "shapes",
+        "windows",
+    ),
+]

@@ -1,0 +1,147 @@
+"""Arithmetic, logic, activations and casts."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .base import Value, converted, dtype_of, is_known, library, operation
+
+# ONNX's name: that of NumPy and jax.numpy
+_UNARY = {
+    **{
+        name: name.lower()
+        for name in [
+            "Abs",
+            "Ceil",
+            "Cos",
+            "Cosh",
+            "Exp",
+            "Floor",
+            "IsNaN",
+            "Log",
+            "Round",
+            "Sign",
+            "Sin",
+            "Sinh",
+            "Sqrt",
+            "Tan",
+            "Tanh",
+        ]
+    },
+    **{f"A{name}": f"arc{name}" for name in ("cos", "cosh", "sin", "sinh", "tan", "tanh")},
+    **{"Neg": "negative", "Not": "logical_not", "Reciprocal": "reciprocal"},
+}
+_FOLDED = {
+    **{"Add": "add", "Sum": "add", "Sub": "subtract", "Mul": "multiply", "Max": "maximum", "Min": "minimum"},
+    **{"And": "logical_and", "Or": "logical_or", "Xor": "logical_xor", "Equal": "equal"},
+    **{"Greater": "greater", "GreaterOrEqual": "greater_equal", "Less": "less", "LessOrEqual": "less_equal"},
+}
+
+
+def _alike(*values: Value) -> list[Value]:
+    """Known numbers take the type of the array beside them. TorchScript's are float64 where it knew no better."""
+    like = next((v.dtype for v in values if not is_known(v) and v.dtype.kind in "fc"), None)
+    return [np.asarray(v, like) if like and is_known(v) and not v.ndim and v.dtype.kind != "c" else v for v in values]
+
+
+def _unary(name: str) -> Callable[..., Value]:
+    return lambda x: getattr(library(x), name)(x)
+
+
+def _folded(name: str) -> Callable[..., Value]:
+    return lambda *values: functools.reduce(getattr(library(*values), name), _alike(*values))
+
+
+for _kind, _name in _UNARY.items():
+    operation(_kind)(_unary(_name))
+for _kind, _name in _FOLDED.items():
+    operation(_kind)(_folded(_name))
+
+operation("Identity")(lambda x: x)
+operation("Mean")(lambda *values: functools.reduce(jnp.add, values) / len(values))
+operation("Erf")(lambda x: lax.erf(x))
+operation("Relu")(lambda x: jax.nn.relu(x))
+operation("Sigmoid")(lambda x: jax.nn.sigmoid(x))
+operation("Softplus")(lambda x: jax.nn.softplus(x))
+operation("Softsign")(lambda x: jax.nn.soft_sign(x))
+operation("Mish")(lambda x: jax.nn.mish(x))
+operation("HardSwish")(lambda x: jax.nn.hard_swish(x))
+operation("Swish")(lambda x, alpha=1.0: x * jax.nn.sigmoid(alpha * x))
+operation("Gelu")(lambda x, approximate="none": jax.nn.gelu(x, approximate == "tanh"))
+operation("Elu")(lambda x, alpha=1.0: jax.nn.elu(x, alpha))
+operation("Celu")(lambda x, alpha=1.0: jax.nn.celu(x, alpha))
+operation("Selu")(lambda x, alpha=1.6732632423543772, gamma=1.0507009873554805: gamma * jax.nn.elu(x, alpha))
+operation("LeakyRelu")(lambda x, alpha=0.01: jnp.where(x > 0, x, alpha * x))
+operation("PRelu")(lambda x, slope: jnp.where(x > 0, x, slope * x))
+operation("ThresholdedRelu")(lambda x, alpha=1.0: jnp.where(x > alpha, x, 0))
+operation("HardSigmoid")(lambda x, alpha=0.2, beta=0.5: jnp.clip(alpha * x + beta, 0, 1))
+
+
+@operation("Where")
+def _where(condition: Value, a: Value, b: Value) -> Value:
+    return library(condition, a, b).where(condition, *_alike(a, b))
+
+
+@operation("Div")
+def _divide(a: Value, b: Value) -> Value:
+    xp, (a, b) = library(a, b), _alike(a, b)
+    if a.dtype.kind in "iu" and b.dtype.kind in "iu":  # towards zero
+        return xp.floor_divide(a - xp.fmod(a, b), b)
+    return xp.divide(a, b)
+
+
+@operation("Mod")
+def _remainder(a: Value, b: Value, fmod: int = 0) -> Value:
+    return getattr(library(a, b), "fmod" if fmod else "mod")(*_alike(a, b))
+
+
+@operation("Pow")
+def _power(x: Value, exponent: Value) -> Value:
+    if is_known(exponent) and exponent.size == 1 and exponent.ndim <= x.ndim and x.dtype.kind in "fc":
+        number = exponent.item()
+        return x ** (int(number) if float(number).is_integer() else number)  # whole powers are products
+    return library(x, exponent).power(*_alike(x, exponent)).astype(x.dtype)
+
+
+@operation("Clip")
+def _clip(x: Value, min: Value = None, max: Value = None) -> Value:
+    for bound, name in ((min, "maximum"), (max, "minimum")):
+        if bound is not None:
+            x = getattr(library(x, bound), name)(x, library(bound).asarray(bound, x.dtype))
+    return x
+
+
+@operation("IsInf")
+def _is_infinite(x: Value, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    return ((x == -np.inf) & bool(detect_negative)) | ((x == np.inf) & bool(detect_positive))
+
+
+@operation("Cast")
+def _cast(x: Value, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    return _in_type(x, dtype_of(to))
+
+
+@operation("CastLike")
+def _cast_like(x: Value, like: Value, saturate: int = 1, round_mode: str = "up") -> Value:
+    return _in_type(x, like.dtype)
+
+
+def _in_type(x: Value, dtype: Any) -> Value:
+    if x.dtype.kind == "c" and dtype.kind == "f":  # PyTorch's exporter is told that complex arrays are real
+        dtype = np.result_type(dtype, np.complex64)
+    result = converted(x, dtype)
+    if dtype.kind in "fc" and result.dtype != dtype:
+        warnings.warn(
+            "This float32 model does part of its work in float64, which becomes float32 here. "
+            "To keep it, convert the whole model to float64, or declare its inputs with dtype='float64'.",
+            stacklevel=1,
+        )
+    return result

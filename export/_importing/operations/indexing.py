@@ -1,0 +1,60 @@
+"""Gathers and scatters."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .base import Unsupported, Value, is_known, library, operation
+
+_SCATTERS = {"none": "set", "add": "add", "mul": "multiply", "max": "max", "min": "min"}
+
+
+@operation("Gather")
+def _gather(x: Value, indices: Value, axis: int = 0) -> Value:
+    if is_known(indices) and indices.size and not -x.shape[axis] <= indices.min() <= indices.max() < x.shape[axis]:
+        raise IndexError(f"an index is outside an axis of {x.shape[axis]}")
+    if is_known(indices) and not is_known(x) and not indices.ndim:
+        return lax.index_in_dim(x, int(indices), axis % x.ndim, keepdims=False)
+    return library(x, indices).take(x, indices, axis)
+
+
+@operation("GatherElements")
+def _gather_elements(x: Value, indices: Value, axis: int = 0) -> Value:
+    x = x[tuple(slice(None if n == axis % x.ndim else size) for n, size in enumerate(indices.shape))]
+    return library(x, indices).take_along_axis(x, indices, axis)
+
+
+@operation("GatherND")
+def _gather_nd(x: Value, indices: Value, batch_dims: int = 0) -> Value:
+    xp = library(x, indices)
+    batches = np.indices(indices.shape[:-1], sparse=True)[:batch_dims]
+    return xp.asarray(x)[(*batches, *xp.moveaxis(indices, -1, 0))]
+
+
+@operation("ScatterElements")
+def _scatter_elements(x: Value, indices: Value, updates: Value, axis: int = 0, reduction: str = "none") -> Value:
+    places: list[Any] = list(np.indices(indices.shape, sparse=True))
+    places[axis] = indices
+    return _scattered(x, tuple(places), updates, reduction)
+
+
+@operation("ScatterND")
+def _scatter_nd(x: Value, indices: Value, updates: Value, reduction: str = "none") -> Value:
+    return _scattered(x, tuple(library(indices).moveaxis(indices, -1, 0)), updates, reduction)
+
+
+def _scattered(x: Value, places: tuple[Value, ...], updates: Value, reduction: str) -> Value:
+    if reduction not in _SCATTERS:
+        raise Unsupported(f"with the reduction {reduction}")
+    return getattr(jnp.asarray(x).at[places], _SCATTERS[reduction])(updates)
+
+
+@operation("OneHot", known="depth")
+def _one_hot(indices: Value, depth: Any, values: Value, axis: int = -1) -> Value:
+    count, indices = int(np.ravel(depth)[0]), jnp.asarray(indices).astype(np.int32)
+    hot = jnp.where(indices < 0, indices + count, indices)[..., None] == jnp.arange(count, dtype=np.int32)
+    return jnp.moveaxis(jnp.where(hot, values[1], values[0]), -1, axis)
