@@ -60,7 +60,13 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _check_trains(options: argparse.Namespace) -> None:
-    step = read_manifest(options.artifact).entries.get("step")
+    entries = read_manifest(options.artifact).entries
+    step = entries.get("step")
+    if step is None and "backward" in entries:
+        raise PinnionError(
+            f"{options.artifact} has no loss, so only a host that calls backward and apply can train it. "
+            "To train it here, give export.training a loss."
+        )
     if step is None:
         raise PinnionError(f"{options.artifact} only evaluates. Export it with export.training or train.program.")
     if step.inputs and options.data is None:

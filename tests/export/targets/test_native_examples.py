@@ -52,7 +52,7 @@ def make(tmp_path, require):
 
 
 def number(label, printed):
-    return float(re.findall(rf"{label} +(-?[\d.]+(?:e-?\+?\d+)?)", printed)[-1])
+    return float(re.findall(rf"{label} +(-?[\d.]+(?:[eE]-?\+?\d+)?)", printed)[-1])
 
 
 @pytest.mark.slow
@@ -73,6 +73,14 @@ def test_two_ranks_train_as_one_does_on_cpus_and_on_gpus(make, tmp_path, stand_i
         assert one["training/step"] == two["training/step"] == 500
         for name in (name for name in one if name.startswith("params/")):
             np.testing.assert_allclose(two[name], one[name], atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_fortran_solver_trains_its_closure_through_its_own_adjoint(make):
+    printed = make("adjoint_training", "gfortran")
+    assert number("differ by", printed) < 1e-8
+    assert number("training,", printed) < 2e-3 * number("loss", printed)
+    assert number("error is", printed) < 0.15
 
 
 @pytest.mark.slow
