@@ -17,7 +17,7 @@ from pinnion.runtime.format.slots import value_slot
 from ._devices.choosing import open_module
 from ._devices.device_array import DeviceArray, download, upload
 from ._devices.interface import Module
-from ._execute import arguments
+from ._execute import arguments, windows
 from ._execute.arguments import Given
 from ._execute.session import CALL_SECONDS, MOST_STEPS_A_CALL, Session
 from ._execute.stages import Batch, Stages
@@ -68,7 +68,7 @@ class Model:
         self._tiles = {
             name: Tiles(self._workers, entry)
             for name, entry in manifest.entries.items()
-            if entry.stages[0].kind == "map"
+            if entry.stages and entry.stages[0].kind == "map"
         }
 
     def __repr__(self) -> str:
@@ -245,7 +245,9 @@ class Model:
     def _entry(self, name: str) -> Entry:
         if name not in self.manifest.entries:
             remedy = "Export it with export.training or train.program"
-            if name in ("jvp", "vjp", "jacobian"):
+            if name == "jacobian" and any(entry.axes for entry in self.manifest.entries.values()):
+                remedy = "A grid's would be dense: use jvp or vjp, or export the model for one size, with export.fixed"
+            elif name in ("jvp", "vjp", "jacobian"):
                 maker = "training" if "apply" in self.manifest.entries else "inference"
                 remedy = f"Export it with export.{maker}(..., derivatives=True)"
             elif name == "backward":
@@ -312,6 +314,9 @@ class Model:
     ) -> Any:
         entry, device = self._entry(name), self._device
         inputs, rows = self._bind(name, entry, args, kwargs)
+        if entry.axes:
+            with device.lock:
+                return arguments.structured(entry, windows.run(self._workers, entry, self._session.state, inputs, out))
         outputs: dict[str, Given] = {} if out is None else {**arguments.destinations(entry, out, rows or 0)}
         stay = out is None and any(isinstance(given, DeviceArray) for given in inputs.values())
         with device.lock:

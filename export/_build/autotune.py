@@ -68,7 +68,7 @@ def _calls(folder: Path) -> Calls:
     module = open_module(folder, manifest, "cpu")
     context, device = module.acquire(), module.device
     calls: Calls = []
-    largest = {stage.functions[-1].name for entry in manifest.entries.values() for stage in entry.stages}
+    largest = {stage.functions[-1].name for entry in manifest.staged for stage in entry.stages}
     for case in checks.first_of_each(checks.cases(folder, manifest, "cpu")):
         function = case.function
         if function.name in largest:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from pinnion.export._grids import grid_entries
 from pinnion.export.independence import require_independent_rows
 from pinnion.export.program.entries import row_entries
 from pinnion.export.program.inputs import conformed, declared
@@ -34,7 +35,11 @@ def inference(
     inputs = declared(getattr(model, "inputs", None) if inputs is None else inputs)
     examples = conformed(examples, inputs)
     network = adapt(model, variables, inputs)
-    entries = row_entries(network.evaluate, inputs, derivatives, network.state)
+    if any(array.extents for array in inputs.values()):
+        with jax.enable_x64(is_wide(inputs, network.state)), blamed(inputs):
+            entries = grid_entries(network.evaluate, inputs, derivatives, network.state)
+    else:
+        entries = row_entries(network.evaluate, inputs, derivatives, network.state)
     if any(array.rows for array in inputs.values()):
         with jax.enable_x64(is_wide(inputs, network.state)), blamed(inputs):
             arrays = list(inputs.values())

@@ -94,7 +94,7 @@ def build(target: GpuTarget, folder: Path, manifest: Manifest, why_iree: str = "
     """The target's line of the manifest, the contents of its files, and what is in them."""
     flags, hardware = target.flags(), target.hardware
     module, kernels = gpu.Module(hardware), Kernels({}, {})
-    stages = {stage.name: stage.functions for entry in manifest.entries.values() for stage in entry.stages}
+    stages = {stage.name: stage.functions for entry in manifest.staged for stage in entry.stages}
     arrays = {
         function: [manifest.slot(entry, slot).stored for slot in (*function.inputs, *function.outputs)]
         for entry, function in (*manifest.functions("block"), *manifest.functions("gpu"))

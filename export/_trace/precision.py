@@ -30,12 +30,8 @@ def warn_of_single_precision(traced: TracedProgram) -> None:
             stacklevel=4,
         )
     # An optimiser's schedule may be float32 at no cost, so only the stages that run the model are searched.
-    constants = (
-        c
-        for name in ("predict", "gradient")
-        if name in traced.references
-        for c in _constants(traced.references[name].jaxpr)
-    )
+    running = [each for name, each in traced.references.items() if name.partition("_")[0] in ("predict", "gradient")]
+    constants = (constant for reference in running for constant in _constants(reference.jaxpr))
     if (rounded := next((constant for constant in constants if _is_rounded(constant)), None)) is not None:
         warnings.warn(
             f"This float64 program holds a float32 constant of shape {rounded.shape}, which is good to 7 digits. "

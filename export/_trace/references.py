@@ -23,6 +23,7 @@ from pinnion.export.program.inputs import SAMPLE_ROWS
 from pinnion.export.program.jaxprs import quick_options
 from pinnion.runtime import PinnionError
 from pinnion.runtime.format.checks import magnitude, rounding
+from pinnion.runtime.format.grids import WINDOW
 from pinnion.runtime.format.manifest import REPORT, WORK, Check, Entry, Function, Loop, Stage, to_stored
 from pinnion.runtime.format.slots import OPTIMIZER, PARAMS, input_slot, parse_slot, state_slot, value_slot
 
@@ -50,7 +51,8 @@ def check_vectors(
     answers = _Answers(traced, start)
     with jax.enable_x64(True):
         for name, entry in traced.manifest.entries.items():
-            answers.entry(entry, _SUMMED if name == "apply" else examples, warn=name in _USERS_OWN)
+            check = answers.grid if entry.tiles else answers.entry
+            check(entry, _SUMMED if name == "apply" else examples, warn=name in _USERS_OWN)
     return answers.checks, answers.arrays
 
 
@@ -65,10 +67,21 @@ class _Answers:
         self.checks: dict[str, Check] = {}
         self.arrays: Slots = {}
 
-    def entry(self, entry: Entry, examples: Mapping[str, np.ndarray], warn: bool) -> None:
+    def grid(self, entry: Entry, examples: Mapping[str, np.ndarray], warn: bool) -> None:
+        """The tiles differ only in size. So the smallest has the search, and each other one vector, at other weights."""
+        self._state[input_slot(WINDOW)] = np.ones((len(entry.axes), 2), np.int32)  # it ends within the tile
+        first, *others = entry.staged
+        found = self.entry(first, examples, warn)[0]
+        for tile in others:
+            given = {
+                slot: samples.fitted(x, self._traced.manifest.slot(tile, slot).stored) for slot, x in found.items()
+            }
+            self._stages(tile, _perturbed(self._state) | given)
+
+    def entry(self, entry: Entry, examples: Mapping[str, np.ndarray], warn: bool) -> list[Slots]:
         """A vector at the exported weights, and then some at others, as an optimiser's second step would meet them."""
         if all(stage.functions[0].name in self.checks for stage in entry.stages):
-            return
+            return []
         may_not_end = any(self._follow(stage, _GIVEN).may_not_end for stage in entry.stages)
         other = self._state if may_not_end else _perturbed(self._state)
         inputs = self._search(entry, other, examples, may_not_end, warn) if entry.inputs else [{}]
@@ -81,10 +94,12 @@ class _Answers:
             self._stages(entry, other | given)
         for loop, state in itertools.product(entry.loops, [self._state, other][: 2 - same]):
             self._loop(entry, loop, state)
+        return inputs
 
     def _follow(self, stage: Stage, moved: tuple[str, ...]) -> Decisions:
         reference = self._traced.references[stage.name]
-        return Decisions(reference.jaxpr, [slot.startswith(moved) for slot in reference.function.inputs])
+        slots = reference.function.inputs
+        return Decisions(reference.jaxpr, [slot.startswith(moved) and slot != input_slot(WINDOW) for slot in slots])
 
     def _search(
         self, entry: Entry, state: Slots, examples: Mapping[str, np.ndarray], may_not_end: bool, warn: bool
@@ -96,7 +111,7 @@ class _Answers:
         values = (s for s in itertools.compress(function.outputs, decisions.moved_results) if s.startswith(_VALUES))
         arrays = {slot: self._traced.manifest.slot(entry, slot).stored for slot in values}
         columns = {
-            slot: array.shape[-1] if warn and len(array.full_shape(1)) > 1 else 1
+            slot: array.shape[-1] if warn and len(array.full_shape(1)) > 1 and WINDOW not in entry.inputs else 1
             for slot, array in arrays.items()
             if all(array.shape)
         }
@@ -114,7 +129,8 @@ class _Answers:
         )
         # In a sum, one row outside the model's domain would hide all the others.
         is_map = stage.kind == "map"
-        given = samples.starts(entry.inputs, examples, function.rows if is_map else SAMPLE_ROWS, signed=is_map)
+        searched = {name: array for name, array in entry.inputs.items() if name != WINDOW}
+        given = samples.starts(searched, examples, function.rows if is_map else SAMPLE_ROWS, signed=is_map)
         flops = functools.cache(lambda: (self._compiled[stage.name].cost_analysis() or {}).get("flops", 0))
         kept = search.inputs(given, flops)
         if warn:

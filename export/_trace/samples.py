@@ -35,7 +35,7 @@ def sample(array: Array, rows: int, seed: int = 0, *, signed: bool = False) -> n
 def starts(arrays: Mapping[str, Array], examples: Mapping[str, np.ndarray], count: int, signed: bool) -> list[Inputs]:
     """The inputs to try first, `count` rows at a time: the user's, from those with a column's extremes; or a sample."""
     usual = {name: sample(array, count, seed, signed=signed) for seed, (name, array) in enumerate(arrays.items())}
-    usual |= {name: np.resize(examples[name], a.shape) for name, a in arrays.items() if name in examples and not a.rows}
+    usual |= {name: fitted(examples[name], a) for name, a in arrays.items() if name in examples and not a.rows}
     rows = {name: examples[name] for name, array in arrays.items() if name in examples and array.rows}
     if not rows:
         return [usual]
@@ -46,6 +46,14 @@ def starts(arrays: Mapping[str, Array], examples: Mapping[str, np.ndarray], coun
     order = list(dict.fromkeys([*random.permutation(np.unique(extremes))[: most // 2], *others]))[:most]
     tiles = np.resize(order, (math.ceil(len(order) / count), count))
     return [usual | {name: values[tile] for name, values in rows.items()} for tile in tiles]
+
+
+def fitted(values: np.ndarray, array: Array) -> np.ndarray:
+    """Cut or repeated. A grid keeps its axes."""
+    shape = array.shape
+    if values.ndim != len(shape):
+        return np.resize(values, shape)
+    return np.asarray(values[np.ix_(*map(np.mod, map(np.arange, shape), values.shape))])
 
 
 def moved(inputs: Inputs) -> Inputs:

@@ -66,6 +66,10 @@ class _Tracer:
         self.references: dict[str, Traced] = {}
 
     def entry(self, entry: Entry) -> stored.Entry:
+        if entry.grid:
+            pairs = zip(entry.grid.tiles, entry.stages, strict=True)
+            tiles = [dataclasses.replace(t, entry=self.entry(Entry(t.entry.inputs, [stage]))) for t, stage in pairs]
+            return dataclasses.replace(entry.grid, tiles=tuple(tiles))
         inputs, given, stages, loops = dict(entry.inputs), dict[str, Array](), [], []
         with blamed(inputs):
             for stage in entry.stages:

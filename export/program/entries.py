@@ -40,6 +40,16 @@ def row_entries(
     return entries
 
 
+def named(result: Any) -> Arrays:
+    """A model's outputs by name."""
+    outputs = result if isinstance(result, Mapping) else {"y": result}
+    if not outputs or not all(isinstance(output, jax.Array | np.ndarray) for output in outputs.values()):
+        raise PinnionError(
+            f"The model returned {jax.tree.structure(result)}. Return an array, or a flat dict of arrays by name."
+        )
+    return {name: jnp.asarray(output) for name, output in outputs.items()}
+
+
 class _Model:
     """The user's function with named outputs, and its derivatives. Each method takes the state and a list of arrays."""
 
@@ -88,12 +98,7 @@ class _Model:
     def predict(self, state: Arrays, arrays: list[jax.Array]) -> Arrays:
         result = self._fn(state, *arrays)
         self._named = isinstance(result, Mapping)
-        outputs = result if self._named else {"y": result}
-        if not outputs or not all(isinstance(output, jax.Array | np.ndarray) for output in outputs.values()):
-            raise PinnionError(
-                f"The model returned {jax.tree.structure(result)}. Return an array, or a flat dict of arrays by name."
-            )
-        return {name: jnp.asarray(output) for name, output in outputs.items()}
+        return named(result)
 
     def _of_varied(
         self, state: Arrays, arrays: list[jax.Array]

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pinnion.runtime.format import manifest
 from pinnion.runtime.format.history import BITS
 from pinnion.runtime.format.manifest import HISTORY, STEP, Array, Family, Kind
 
@@ -80,6 +81,7 @@ class Entry:
     outputs: Sequence[str] | None = None  # None: the values of the last stage
     reports: Sequence[str] = ()
     loops: Sequence[Sequence[str]] = ()
+    grid: manifest.Entry | None = None  # on a grid, all but the tiles' code, which is one of `stages` for each
 
 
 LOSSES = "losses"

@@ -10,6 +10,7 @@ import numpy as np
 from pinnion.runtime._devices.device_array import DeviceArray, from_dlpack, upload
 from pinnion.runtime._devices.dlpack import on_a_gpu
 from pinnion.runtime._devices.interface import Device
+from pinnion.runtime.format import grids
 from pinnion.runtime.format.manifest import Array, Entry
 from pinnion.runtime.support.errors import PinnionError
 
@@ -33,6 +34,9 @@ def bind(
         if problems:
             signature = ", ".join(f"{key}: {array}" for key, array in entry.inputs.items())
             raise PinnionError(f"In this call {problems[0]}. Call it as {name}({signature}).")
+    if entry.axes:
+        given = {key: _on_host(key, as_array(device, key, value)) for key, value in given.items()}
+        entry = grids.sized(entry, grids.sizes_of(entry, given))
     inputs, rows = {}, None
     for key, expected in entry.inputs.items():
         inputs[key] = array = checked(device, key, given[key], expected)
@@ -74,6 +78,15 @@ def as_array(device: Device, name: str, value: Any) -> Given:
         raise PinnionError(
             f"'{name}' is not an array ({error}). Give a NumPy array, or lists of equal length."
         ) from None
+
+
+def _on_host(name: str, array: Given) -> np.ndarray:
+    if isinstance(array, DeviceArray):
+        raise PinnionError(
+            f"'{name}' is a device array, and Python cuts a grid into windows on the host. Give np.asarray({name}). "
+            "To keep it on the GPU, use the native library, or export the model for one size, with export.fixed."
+        )
+    return array
 
 
 def _check_conversion(name: str, array: Given, expected: Array) -> None:

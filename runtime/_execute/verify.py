@@ -26,7 +26,7 @@ class Errors(dict[str, float]):
 def verify(folder: Path, manifest: Manifest, module: Module) -> Errors:
     """Run every function of `module`."""
     device, errors = module.device, Errors()
-    stages = [stage for entry in manifest.entries.values() for stage in entry.stages]
+    stages = [stage for entry in manifest.staged for stage in entry.stages]
     held = {function.name for stage in stages for function in module.functions(stage)}
     families: tuple[Family, ...] = ("cpu",) if device.is_cpu else ("gpu", "block")
     with device.lock:

@@ -17,7 +17,7 @@ from pinnion.runtime.support.errors import PinnionError
 from pinnion.runtime.support.files import leftovers
 
 from .launches import Kernels
-from .manifest import CHECKS, DTYPES, FAMILIES, FORMAT, MANIFEST, BuiltTarget, Manifest
+from .manifest import CHECKS, DTYPES, FAMILIES, FORMAT, MANIFEST, BuiltTarget, Entry, Manifest
 
 _LARGEST_ARRAY = 1 << 38  # bytes; more than any device holds
 _LARGEST_FILE = 1 << 35
@@ -80,7 +80,7 @@ def read_file(folder: Path, manifest: Manifest, name: str) -> bytes:
 def read_kernels(folder: Path, manifest: Manifest, target: BuiltTarget) -> Kernels:
     """How a `cuda` or `hip` target runs each of its functions."""
     if len(target.files) == 1:
-        stages = [stage for entry in manifest.entries.values() for stage in entry.stages]
+        stages = [stage for entry in manifest.staged for stage in entry.stages]
         names = [function.name for stage in stages for function in stage.functions if "gpu" in function.families]
         return Kernels({}, dict.fromkeys(names, "the target holds only IREE's kernels"))
     try:
@@ -127,14 +127,17 @@ def _check_sense(manifest: Manifest) -> None:
             raise ValueError(f"the target {target.name} has no files")
 
     arrays = list(manifest.state.items())
-    for name, entry in manifest.entries.items():
-        if not entry.stages:
+    tiles = [(name, tile.entry) for name, entry in manifest.entries.items() for tile in entry.tiles]
+    for name, entry in (*manifest.entries.items(), *tiles):
+        if not (entry.stages or entry.tiles):
             raise ValueError(f"'{name}' has no stages")
         if not all([stage.functions for stage in entry.stages] + [loop.functions for loop in entry.loops]):
             raise ValueError(f"a stage of '{name}' has no function")
         arrays += [*entry.inputs.items(), *entry.outputs.items(), *entry.values.items()]
         if any(stage.every < 1 for stage in entry.stages):
             raise ValueError("a stage has an absurd schedule")
+        if not _fits_its_grid(entry):
+            raise ValueError(f"'{name}' has an absurd grid")
     for name, array in arrays:
         if array.dtype not in DTYPES:
             raise ValueError(f"'{name}' has the unknown dtype '{array.dtype}'")
@@ -152,6 +155,17 @@ def _check_sense(manifest: Manifest) -> None:
                 raise ValueError(f"{function.name} uses the unknown slot '{slot}'") from None
             if array.rows and not 0 < function.tile <= function.rows <= _LARGEST_ARRAY // max(array.nbytes, 64):
                 raise ValueError(f"{function.name} declares the absurd size of {function.rows} rows")
+
+
+def _fits_its_grid(entry: Entry) -> bool:
+    arrays, axes = [*entry.inputs.values(), *entry.outputs.values()], dict(enumerate(entry.axes))
+    extents = [(extent, array) for array in arrays for extent in array.extents]
+    return (
+        bool(axes) == bool(entry.tiles)
+        and all(any(axis.least) and axis.fewest > axis.lead + axis.trail for axis in entry.axes)
+        and all(len(tile.periods) == len(axes) for tile in entry.tiles)
+        and all(e.dim < len(a.shape) and e.axis in axes and len(e.offsets) == axes[e.axis].period for e, a in extents)
+    )
 
 
 _hints = functools.cache(typing.get_type_hints)

@@ -232,6 +232,11 @@ class Entry:
     tiles: tuple[Tile, ...] = ()
 
     @property
+    def staged(self) -> list[Entry]:
+        """What has the stages: itself, or its tiles."""
+        return [tile.entry for tile in self.tiles] or [self]
+
+    @property
     def trains(self) -> bool:
         """Whether it is a training step, or the half of one that sums over a batch. Others leave the state alone."""
         return self.returns == "report" or any(stage.kind == "sum" for stage in self.stages)
@@ -290,8 +295,7 @@ class Manifest:
 
     @property
     def staged(self) -> list[Entry]:
-        """What has stages: each entry point, or its tiles if it is on a grid."""
-        return [each for entry in self.entries.values() for each in [tile.entry for tile in entry.tiles] or [entry]]
+        return [each for entry in self.entries.values() for each in entry.staged]
 
     def functions(self, family: Family) -> list[tuple[Entry, Function]]:
         """The functions in a module for `family`, each once, with an entry point that calls it."""

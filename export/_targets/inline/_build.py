@@ -26,6 +26,8 @@ def build(folder: Path, manifest: Manifest) -> BuiltTarget:
         raise PinnionError(
             f"The 'inline' target needs an entry point 'predict', and '{manifest.name}' has none. {_REMEDY}."
         )
+    if manifest.entries["predict"].tiles:
+        raise PinnionError(f"The 'inline' target evaluates one row, and '{manifest.name}' takes a grid. {_REMEDY}.")
     layout = Layout.of(manifest)
     routines = {name: _routine(folder, manifest, name, layout) for name in ENTRIES if name in manifest.entries}
     texts = files(manifest, routines, layout, layout.flatten(checkpoint.read(folder / STATE, manifest)))

@@ -1,0 +1,164 @@
+"""How a model depends on its grid's sizes, from traces at a few of them.
+
+Along each axis it is traced at a large size, and at a far larger one. That gives the period, and how much each number
+of the graph grows in one. A trace for each other remainder of the period gives the rest.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import astuple
+from typing import Any
+
+import numpy as np
+
+from pinnion.runtime import PinnionError
+from pinnion.runtime.format.grids import takes
+from pinnion.runtime.format.manifest import Array, Axis, Extent
+
+from ._graph import Graph, Node, Trace, View
+from ._reach import SIZED, Field, NotLocal, Reach, refusal
+
+_BASES = (*range(960, 960 + 32), 9600)  # tried in turn: a model may take only some remainders, or need a wide grid
+_FURTHER = 5760  # a multiple of most periods
+_LONGEST_PERIOD = 128
+
+
+class Sizing:
+    """Of `function(state, inputs)` on a grid with `count` axes. It takes no size that the axes `within` do not."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        state: Mapping[str, Any],
+        inputs: Mapping[str, Array],
+        count: int,
+        within: Sequence[Axis] = (),
+    ) -> None:
+        self._function, self._state, self._count, self._within = function, state, count, within
+        self.inputs = dict(inputs)
+        self.base, self.trace = self._first()
+        further = math.lcm(_FURTHER, *_strides(self.trace.graph))
+        far = [self._far(axis, further) for axis in range(count)]
+        growth = np.stack([trace.numbers - self.trace.numbers for trace in far])
+        self._shared = np.count_nonzero(growth, 0) > 1
+        periods = [further // math.gcd(further, *row.tolist()) for row in growth]
+        periods = [math.lcm(own, axis.period) for own, axis in zip(periods, within, strict=False)] or periods
+        if max(periods) > _LONGEST_PERIOD:
+            raise PinnionError(
+                f"The model repeats itself only after more than {_LONGEST_PERIOD} points, which is the limit for the "
+                "product of its strides along an axis of an export.grid. Give each size, with export.fixed."
+            )
+        self.steps = growth * np.array(periods)[:, None] // further  # for each axis, what a period adds to each number
+        self.offsets: list[dict[int, np.ndarray]] = [{} for _ in periods]  # and the rest, for each remainder
+        self.axes = tuple(self._axis(axis, period, far[axis]) for axis, period in enumerate(periods))
+        self.inputs = {name: self._array(self.trace.inputs[name], array.dtype) for name, array in inputs.items()}
+        self.outputs = {
+            name: self._array(view.shape, self.trace.results[name].dtype.name)
+            for name, view in self.trace.outputs.items()
+        }
+
+    def _array(self, shape: range, dtype: str) -> Array:
+        extents = []
+        for dim, axis in np.argwhere(self.steps[:, shape].T).tolist():
+            step, period = int(self.steps[axis, shape[dim]]), self.axes[axis].period
+            known = {remainder: int(offsets[shape[dim]]) for remainder, offsets in self.offsets[axis].items()}
+            guess = [known[min(known)] + step * (remainder - min(known)) // period for remainder in range(period)]
+            extents.append(Extent(dim, axis, step, tuple(map(known.get, range(period), guess))))
+        sizes = np.where(self.steps[:, shape].any(0), 1, self.trace.numbers[shape])
+        return Array(tuple(sizes.tolist()), dtype, extents=tuple(extents))
+
+    def largest(self, periods: Sequence[int]) -> np.ndarray:
+        """Each number's greatest value on a grid of so many periods. One that follows several axes is a product."""
+        base, found = self.trace.numbers, self.trace.numbers
+        for count, steps, offsets in zip(periods, self.steps, self.offsets, strict=True):
+            own = steps * count + np.max(list(offsets.values()), 0)
+            found = np.where(self._shared, found.astype(object) * own // np.maximum(base, 1), found + own - base)
+        return found.astype(np.int64)
+
+    def _at(self, sizes: Sequence[int]) -> Trace:
+        if not all(map(takes, self._within, sizes)):
+            raise PinnionError(f"The model does not take a grid of {sizes}.")
+        return Trace(self._function, self._state, {name: array.on(sizes) for name, array in self.inputs.items()})
+
+    def _along(self, axis: int, more: int) -> Trace:
+        return self._at([self.base + more * (other == axis) for other in range(self._count)])
+
+    def _first(self) -> tuple[int, Trace]:
+        errors = []
+        for base in _BASES:
+            try:
+                trace = self._at([base] * self._count)
+            except Exception as error:
+                errors.append(error)
+            else:
+                if all(trace.numbers[shape].all() for shape in trace.made):
+                    return base, trace
+        raise errors[0] if errors else PinnionError("The model has an empty array. Leave it out, or use export.fixed.")
+
+    def _far(self, axis: int, further: int) -> Trace:
+        try:
+            trace = self._along(axis, further)
+        except PinnionError:
+            raise
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise NotLocal("it", f"fails if only n{axis + 1} grows ({cause})") from error
+        for ours, theirs in itertools.zip_longest(_nodes(self.trace.graph), _nodes(trace.graph)):
+            if ours != theirs and not (ours and ours.body):
+                raise refusal(ours or theirs, SIZED)
+        if trace.graph != self.trace.graph:
+            raise NotLocal("what it does", SIZED)
+        return trace
+
+    def _axis(self, axis: int, period: int, far: Trace) -> Axis:
+        """A remainder is left out if the model fails with it, or does something else."""
+        found = [self._remainder(axis, period, self.base, self.trace, self.trace.other_constants(far))]
+        for more in range(1, period):
+            with contextlib.suppress(Exception):
+                if (trace := self._along(axis, more)).graph == self.trace.graph:
+                    changed = self.trace.other_constants(trace)
+                    found.append(self._remainder(axis, period, self.base + more, trace, changed))
+        least, lead, trail, fewest, wraps = (
+            np.max(each, 0).tolist() for each in zip(*map(astuple, found), strict=True)
+        )
+        extra = wraps * max(self._excess(axis))  # the part of a window that comes from the start has no remainder
+        return Axis(tuple(least), lead, trail + extra, (max(fewest, lead + trail + 1) + extra) * (1 + wraps), wraps)
+
+    def _excess(self, axis: int) -> Iterator[int]:
+        """The periods by which each input may be longer than its whole ones."""
+        for place in itertools.chain(*self.trace.inputs.values()):
+            if step := int(self.steps[axis, place]):
+                yield from (-(-int(offsets[place]) // step) for offsets in self.offsets[axis].values())
+
+    def _remainder(self, axis: int, period: int, size: int, trace: Trace, changed: set[int]) -> Axis:
+        """The axis, if it had only sizes with this one's remainder."""
+        (periods, remainder), steps = divmod(size, period), self.steps[axis]
+        reach = Reach(trace.numbers, steps, (steps != 0) | (trace.numbers != self.trace.numbers), self._shared, changed)
+        lead = trail = 0
+        for (name, view), field in zip(trace.outputs.items(), reach.outputs(trace.graph), strict=True):
+            if not isinstance(field, Field) or field.copies > 1 or self._shared[view.shape[field.dim]]:
+                raise NotLocal(f"the output '{name}'", f"does not have n{axis + 1} as an axis of its own")
+            step, length = int(steps[view.shape[field.dim]]), int(trace.numbers[view.shape[field.dim]])
+            lead, trail = max(lead, -(-field.left // step)), max(trail, periods - (length - field.right) // step)
+        self.offsets[axis][remainder] = trace.numbers - steps * periods
+        least = size - int(reach.spare) * period
+        fewest = periods - int(min(reach.spare, reach.spare_apart))
+        return Axis(tuple(least * (n == remainder) for n in range(period)), lead, trail, fewest, reach.wraps)
+
+
+def _nodes(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield node
+        yield from _nodes(node.body) if node.body else ()
+
+
+def _strides(graph: Graph) -> Iterator[int]:
+    views: list[View] = [*graph.outputs]
+    for node in _nodes(graph):
+        views += node.operands
+        yield from node.eqn.params.get("window_strides", ()) if node.eqn else ()
+    yield from (stride for view in views for stride in view.strides)
