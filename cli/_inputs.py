@@ -133,7 +133,9 @@ def _stack(table: Table, indices: Sequence[int]) -> np.ndarray:
 
 def _conform(values: np.ndarray, array: Array, place: str) -> np.ndarray:
     row = row_shape(array)
-    if not array.rows and values.shape in (array.shape, (1,) * (not array.shape)):
+    if array.extents:  # the model checks its sizes
+        values = values[(None,) * (len(array.shape) - values.ndim)]
+    elif not array.rows and values.shape in (array.shape, (1,) * (not array.shape)):
         values = values.reshape(array.shape)
     elif values.ndim and values.shape[1:] in (row, (math.prod(row),), () if math.prod(row) == 1 else row):
         values = values.reshape(len(values), *row)

@@ -101,6 +101,14 @@ def _known(*values: Any) -> bool:
     return not any(isinstance(value, jax.core.Tracer) for value in values)
 
 
+def _pad(_: Any, x: Array, fill: Any, *, padding_config: Any) -> Array:
+    """Negative padding is a slice, which may leave only an edge."""
+    low, high, gaps = np.reshape(padding_config, (-1, 3)).astype(int).T
+    cut = np.maximum([-low, -high], 0) * (gaps == 0)
+    x = lax.slice(x, cut[0].tolist(), (x.shape - cut[1]).tolist()) if cut.any() else x
+    return lax.pad(x, fill, list(map(tuple, np.stack([low + cut[0], high + cut[1], gaps], 1).tolist())))
+
+
 def _padded(x: Array, fill: Any, padding: Any, dilation: Any = None) -> Array:
     gaps = [step - 1 for step in dilation or [1] * x.ndim]
     return lax.pad(x, np.array(fill, x.dtype), [(*ends, gap) for ends, gap in zip(padding, gaps, strict=True)])
@@ -215,5 +223,6 @@ _RULES: dict[str, Callable[..., Array | None]] = {
     "conv_general_dilated": _convolution,
     "dynamic_slice": _dynamic_slice,
     "dynamic_update_slice": _update,
+    "pad": _pad,
     "select_and_scatter_add": _unpool,
 }

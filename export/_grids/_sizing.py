@@ -23,7 +23,7 @@ from ._graph import Graph, Node, Trace, View
 from ._reach import SIZED, Field, NotLocal, Reach, refusal
 
 _BASES = (*range(960, 960 + 32), 9600)  # tried in turn: a model may take only some remainders, or need a wide grid
-_FURTHER = 5760  # a multiple of most periods
+_FURTHER = 5760  # it is also made a multiple of any period that the model's strides could give
 _LONGEST_PERIOD = 128
 
 
@@ -41,7 +41,8 @@ class Sizing:
         self._function, self._state, self._count, self._within = function, state, count, within
         self.inputs = dict(inputs)
         self.base, self.trace = self._first()
-        further = math.lcm(_FURTHER, *_strides(self.trace.graph))
+        powers = {stride**power for stride in set(_strides(self.trace.graph)) for power in range(1, 8)}
+        further = math.lcm(_FURTHER, *(power for power in powers if power <= _LONGEST_PERIOD))
         far = [self._far(axis, further) for axis in range(count)]
         growth = np.stack([trace.numbers - self.trace.numbers for trace in far])
         self._shared = np.count_nonzero(growth, 0) > 1

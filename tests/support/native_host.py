@@ -49,13 +49,16 @@ class Host:
         return call
 
     def strided(self, entry, rows, *arrays, addresses=None):
-        """Call an entry point on NumPy arrays as they lie, or on arrays like them at `addresses`."""
+        """Call an entry point on NumPy arrays as they lie, or on arrays like them at `addresses`.
+
+        `rows` is their number, or a grid's sizes, or None.
+        """
         described = []
         for array, address in zip(arrays, addresses or [array.ctypes.data for array in arrays], strict=True):
             code = {"f": 1, "F": 1, "d": 2, "D": 2}.get(array.dtype.char, 0)
             strides = [stride // array.itemsize for stride in array.strides]
             described.append(np.array([address, code, *strides, *[0] * 8], np.int64))
-        getattr(self, f"{entry}_strided")(*[rows] * (rows is not None), *described)
+        getattr(self, f"{entry}_strided")(*np.ravel([] if rows is None else rows).tolist(), *described)
 
     def evaluate(self, entry, *inputs):
         """An entry point's outputs, by name."""

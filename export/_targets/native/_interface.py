@@ -109,6 +109,9 @@ _OWN_CALLS = (
 )
 _OWN_PARAMETERS = ("net", "n", "stat", "errmsg", "points_first")
 
+POINT_AXES = 3  # as in support/tables.h
+_FORTRAN_RANK = 15
+
 QUICK = "predict"  # the entry point of a host's inner loop: it gets the shortest paths, and the same bits in any batch
 _SUMMARIES = {
     "predict": "Evaluate the model.",
@@ -177,8 +180,7 @@ class Parameter:
 
     @property
     def fortran_shape(self) -> str:
-        sizes = [*map(str, reversed(self.array.shape)), *["n"] * self.array.rows]
-        return f"({', '.join(sizes)})" if sizes else ""
+        return f"({', '.join(reversed(self.array.labels))})" if self.rank else ""
 
     @property
     def _fortran_kind(self) -> str:
@@ -190,8 +192,11 @@ class Variant(NamedTuple):
 
     name: str
     parameters: tuple[Parameter, ...]
-    one_row: bool
+    point_axes: int  # along which its rows lie: none for one row
     in_c: str | None  # the end of the name of a C function that takes the same arrays, if they are packed
+
+    def rank(self, parameter: Parameter) -> int:
+        return len(parameter.array.shape) + parameter.array.rows * self.point_axes
 
 
 @dataclass(frozen=True)
@@ -200,10 +205,15 @@ class Procedure:
     label: str  # the entry point's own name
     parameters: tuple[Parameter, ...]
     reports: tuple[str, ...]
+    sizes: tuple[str, ...]  # the names of the numbers that come before the arrays in C: the rows, or a grid's sizes
+
+    @property
+    def on_grid(self) -> bool:
+        return any(parameter.array.extents for parameter in self.parameters)
 
     @property
     def quick(self) -> bool:
-        return self.label == QUICK
+        return self.label == QUICK and not self.on_grid
 
     def counts_rows(self, parameter: Parameter) -> bool:
         """Whether `parameter` is the number of rows of a summed gradient, which must be at least 1."""
@@ -230,11 +240,14 @@ class Procedure:
     @property
     def in_fortran(self) -> list[Variant]:
         batches = list(dict.fromkeys([self.parameters, self._converted(_SINGLE), self._converted(_DOUBLE)]))
-        rows = [tuple(replace(p, array=replace(p.array, rows=False)) for p in batch) for batch in batches]
         quick = self.quick and all(parameter.array.rows for parameter in self.parameters)
         twins = [next((end for end, same in self.in_c.items() if quick and same == batch), None) for batch in batches]
-        forms = [(batch, False, twin) for batch, twin in zip(batches, twins, strict=True)]
-        forms += [(row, True, twin) for row, twin in zip(rows, twins, strict=True) if self.rows]
+        spare = _FORTRAN_RANK - max((len(p.array.shape) for p in self.parameters if p.array.rows), default=0)
+        forms = [
+            (batch, axes, twin if axes < 2 else None)
+            for axes in (range(min(POINT_AXES, spare) + 1) if self.rows else [1])
+            for batch, twin in zip(batches, twins, strict=True)
+        ]
         return [Variant(f"{self.name}_{i}_", *form) for i, form in enumerate(forms, 1)]
 
     def _converted(self, dtypes: dict[str, str]) -> tuple[Parameter, ...]:
@@ -259,18 +272,29 @@ class Interface:
     axes: int  # the most that any array of a call has
     state_rank: int  # the most axes that any array of the state has
 
+    @property
+    def fortran_axes(self) -> int:
+        return self.axes + POINT_AXES - 1
+
+    @property
+    def shapes(self) -> tuple[int, list[Parameter]] | None:
+        """On a grid: which input of `predict` gives its sizes, and then that input and the outputs."""
+        call = self.calls[0]
+        number = next((n for n, p in enumerate(call.parameters) if len(p.array.extents) == len(call.sizes)), 0)
+        return (number, [call.parameters[number], *(p for p in call.parameters if p.output)]) if call.on_grid else None
+
 
 def describe(manifest: Manifest, prefix: str) -> Interface:
     names = Scope(_OWN_CALLS)
     reserved = (*_OWN_PARAMETERS, prefix, f"{prefix}_t", f"{prefix}_array_t")
-    calls = tuple(_call(names.add(label), label, entry, reserved) for label, entry in manifest.entries.items())
+    calls = tuple(procedure(names.add(label), label, entry, reserved) for label, entry in manifest.entries.items())
 
     constants: dict[str, Constant] = {}
     for call in calls:
         for p in call.parameters:
             if p.value == REPORT:
                 constants.setdefault("", Constant("loss_count", len(call.reports), "how many losses a step gives"))
-            elif p.array.shape and p.stem not in constants:
+            elif p.array.shape and not p.array.extents and p.stem not in constants:
                 meaning = f"elements in {'one row of ' * p.array.rows}{p.name}, of {call.name}"
                 name = names.add(f"{p.stem}_size")[: 62 - len(prefix)]
                 constants[p.stem] = Constant(name, math.prod(p.array.shape), meaning)
@@ -282,9 +306,9 @@ def describe(manifest: Manifest, prefix: str) -> Interface:
     )
 
 
-def _call(name: str, label: str, entry: Entry, reserved: tuple[str, ...]) -> Procedure:
-    training = entry.returns == "report"
-    scope = Scope((*reserved, *["losses"] * training))
+def procedure(name: str, label: str, entry: Entry, reserved: tuple[str, ...] = ()) -> Procedure:
+    training, sizes = entry.returns == "report", tuple(f"n{axis + 1}" for axis in range(len(entry.axes)))
+    scope = Scope((*reserved, *sizes, *["losses"] * training))
     suffix = {"jvp": "_tangent", "vjp": "_cotangent"}.get(label, "")
     arrays = [(key, array, False) for key, array in entry.inputs.items()]
     arrays += [(key, array, True) for key, array in entry.outputs.items() if not training]
@@ -293,4 +317,6 @@ def _call(name: str, label: str, entry: Entry, reserved: tuple[str, ...]) -> Pro
     if training and entry.reports:
         losses = Array((len(entry.reports),), "float64")
         parameters.append(Parameter("losses", "losses", REPORT, losses, True, optional=True))
-    return Procedure(name, label, tuple(parameters), entry.reports)
+    return Procedure(
+        name, label, tuple(parameters), entry.reports, sizes or ("n",) * any(p.array.rows for p in parameters)
+    )

@@ -13,11 +13,23 @@ import numpy as np
 from pinnion.runtime import PinnionError
 from pinnion.runtime.format.checkpoint import FORMAT
 from pinnion.runtime.format.checks import Case
-from pinnion.runtime.format.manifest import REPORT, STEP, WORK, Array, Entry, Function, Manifest, Stage, to_stored
+from pinnion.runtime.format.manifest import (
+    REPORT,
+    STEP,
+    WORK,
+    Array,
+    Axis,
+    Entry,
+    Function,
+    Manifest,
+    Stage,
+    Tile,
+    to_stored,
+)
 from pinnion.runtime.format.slots import TRAINING_ONLY, parse_slot
 
 from ._blob import Blob
-from ._interface import Procedure
+from ._interface import Procedure, procedure
 from ._memory import aligned
 
 Location = tuple[str, int, int]  # its place, its index there, and the caller's array if it has rows
@@ -78,6 +90,8 @@ class EntryTable:
     value_bytes: int
     gpu_value_bytes: int
     gpu_rows: int
+    axes: Sequence[Axis]
+    tiles: list[tuple[Tile, EntryTable]]
 
     @property
     def staged_bytes(self) -> int:
@@ -88,6 +102,8 @@ class EntryTable:
     @property
     def one_row(self) -> Callee | None:
         """For `predict`, the function for one row. It has a path of its own, since it may take only 30 ns."""
+        if self.tiles:
+            return None
         (stage, (callee, *_)), *later = self.stages[0]
         plain = stage.kind == "map" and not later and all(place != "IN_WORK" for place, _, _ in callee.inputs)
         return callee if self.call.quick and plain and callee.function.rows == 1 else None
@@ -102,9 +118,14 @@ class Tables:
     state_bytes: int
 
     @property
+    def staged(self) -> list[EntryTable]:
+        """Those that have stages: each entry point, or its tiles."""
+        return [each for entry in self.entries for each in [table for _, table in entry.tiles] or [entry]]
+
+    @property
     def pinned_bytes(self) -> int:
         states = (aligned(array.bytes) for array in self.states)
-        return max(_LEAST_PINNED_BYTES, *states, *(entry.staged_bytes for entry in self.entries))
+        return max(_LEAST_PINNED_BYTES, *states, *(entry.staged_bytes for entry in self.staged))
 
 
 class Answer(NamedTuple):
@@ -158,7 +179,7 @@ def checks(code: Code, target: int, tables: Tables, blob: Blob) -> list[Check]:
         callee.function.name: [
             entry.values[index].offset for _, index, _ in callee.inputs[len(callee.function.inputs) :]
         ]
-        for entry in tables.entries
+        for entry in tables.staged
         for _, callees in entry.stages[target]
         for callee in callees
     }
@@ -208,7 +229,7 @@ def checkpoint(states: Sequence[Placed], identity: str, blob: Blob) -> Checkpoin
 def _entry(entry: Entry, call: Procedure, states: list[str], codes: Sequence[Code]) -> EntryTable:
     # A value is known by its name and by whether it is a result, since an output may be named as an input is.
     arrays = {(name, False): array for name, array in entry.inputs.items()}
-    arrays |= {(name, True): array for name, array in entry.values.items()}
+    arrays |= {(name, True): array for name, array in (entry.values or entry.outputs).items()}
     keys = list(arrays)
     carriers = {(parameter.value, parameter.output): i for i, parameter in enumerate(call.parameters)}
 
@@ -251,7 +272,7 @@ def _entry(entry: Entry, call: Procedure, states: list[str], codes: Sequence[Cod
         default=0,
     )
     named = [(name, array) for (name, _), array in arrays.items()]
-    values, size = _place(named, max(c.function.rows for c in callees))
+    values, size = _place(named, max((c.function.rows for c in callees), default=0))
     on_a_gpu, gpu_size = _place(named, gpu_rows)
     values = [replace(value, gpu_offset=other.offset) for value, other in zip(values, on_a_gpu, strict=True)]
     parameters = [keys.index(key) for key in carriers]
@@ -262,7 +283,10 @@ def _entry(entry: Entry, call: Procedure, states: list[str], codes: Sequence[Cod
         parameters[-1] = len(values)
         values.append(losses)
     writes_state = any(place == "IN_STATE" for callee in callees for place, _, _ in callee.outputs)
-    return EntryTable(call, values, parameters, report, stages, writes_state, size, gpu_size, gpu_rows)
+    tiles = [(t, _entry(t.entry, procedure(call.name, call.label, t.entry), states, codes)) for t in entry.tiles]
+    return EntryTable(
+        call, values, parameters, report, stages, writes_state, size, gpu_size, gpu_rows, entry.axes, tiles
+    )
 
 
 def _place(arrays: Iterable[tuple[str, Array]], rows: int) -> tuple[list[Placed], int]:

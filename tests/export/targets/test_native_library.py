@@ -436,6 +436,13 @@ def test_the_support_code_itself_under_sanitizers(build, tmp_path, monkeypatch):
     assert run("./a.out", "100", "100", folder=tmp_path).split()[0] == "0"
 
 
+def test_rows_along_several_axes_from_fortran(artifacts, tmp_path, require):
+    include, module, library = linked(artifacts[1], "f90")
+    flags = ["-std=f2008", "-fcheck=all", "-Wno-compare-reals", include]
+    run(require("gfortran"), *WARNINGS, *flags, module, SOURCES / "fields.f90", library, folder=tmp_path)
+    assert run("./a.out", folder=tmp_path).split() == ["passed"]
+
+
 def test_from_fortran_with_traps_and_threads(artifacts, tmp_path, require):
     modules = [word for artifact in artifacts for word in linked(artifact, "f90")]
     flags = ["-std=f2008", "-fopenmp", "-fcheck=all", "-ffpe-trap=invalid,zero,overflow", "-Wno-compare-reals"]

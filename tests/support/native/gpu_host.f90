@@ -48,7 +48,8 @@ program gpu_host
   type(learner_t) :: trainee, twin
   real(c_float), target :: x(5, n), y(4, n), found(4, n), jacobian(5, 4, n), flipped(n, 4, 5), bias(8)
   real(c_double), target :: columns(ld, 5), results(ld, 4)
-  real(c_float), pointer :: x_there(:, :), y_there(:, :), flipped_there(:, :, :), gradient_there(:)
+  real(c_float), pointer, contiguous :: x_there(:, :), y_there(:, :), x_field(:, :, :, :), y_field(:, :, :, :)
+  real(c_float), pointer :: flipped_there(:, :, :), gradient_there(:)
   real(c_double), pointer :: columns_there(:, :), results_there(:, :)
   real(c_double) :: ours(learner_loss_count), theirs(learner_loss_count)
   type(c_ptr) :: stream
@@ -87,6 +88,14 @@ program gpu_host
   call net%predict(x_there(:, n:1:-1), y_there(4:1:-1, :))
   call fetch()
   call expect(all(abs(found(4:1:-1, n:1:-1) - y) < 1e-5), "sections")
+  x_field(1:5, 1:10, 1:5, 1:3) => x_there
+  y_field(1:4, 1:10, 1:5, 1:3) => y_there
+  call net%predict(x_field(:, 2:9, 2:4, :), y_field(:, 2:9, 2:4, :))
+  call fetch()
+  call expect(count(all(abs(found - y) < 1e-5, 1)) == 8*3*3 .and. all(abs(found(:, 12) - y(:, 12)) < 1e-5), "a field")
+  call net%predict(x_field(:, 2:9, 2:4, :), y_field(:, 2:8, 2:4, :), stat=status)
+  call fetch()
+  call expect(status == closure_error_shape .and. count(ieee_is_nan(found)) == 4*7*3*3, "a field of NaN")
   call net%predict(x_there(:, 7), y_there(:, 2))
   call fetch()
   call expect(all(abs(found(:, 2) - y(:, 7)) < 1e-5), "one point")

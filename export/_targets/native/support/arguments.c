@@ -69,7 +69,8 @@ static bool is_packed(const array *kind, const view *host, int64_t rows)
 {
     axis axes[MOST_AXES + 1];
     int width = dtype_bytes[type_of(kind, host)];
-    return find_axes(axes, kind, host, width, kind->rows ? rows : 1) == 1 && axes->from == width;
+    return !host->points && find_axes(axes, kind, host, width, kind->rows ? rows : 1) == 1 &&
+           axes->from == width;
 }
 
 static int run_on_gpu(handle *net, const entry *e, int64_t rows, const view *given)

@@ -111,14 +111,17 @@ static void copy_axes(char *to, dtype to_type, const char *from, dtype from_type
 static int find_axes(axis *axes, const array *kind, const view *host, int width, int64_t rows)
 {
     int rank = 0;
-    int64_t packed = kind->count * rows;
+    const int64_t *room = kind->room ? kind->room : kind->shape;
+    int64_t packed = rows;
+    for (int i = 0; i < kind->rank; i++) packed *= room[i];
     for (int i = -kind->rows; i < kind->rank; i++) {
         int64_t count = i < 0 ? rows : kind->shape[i];
         int64_t stride = kind->pairs && i == kind->rank - 1 ? 1 : host->strides[i + kind->rows] * (1 + kind->pairs);
-        packed /= count;
+        packed /= i < 0 ? rows : room[i];
         axis next = {count, packed * dtype_bytes[kind->type], stride * width};
         if (count == 1) continue;
-        if (rank && axes[rank - 1].from == next.from * count) next.count *= axes[--rank].count;
+        bool follows = rank && axes[rank - 1].from == next.from * count && axes[rank - 1].to == next.to * count;
+        if (follows) next.count *= axes[--rank].count;
         axes[rank++] = next;
     }
     if (!rank) axes[rank++] = (axis){1, dtype_bytes[kind->type], width};
@@ -140,6 +143,7 @@ typedef struct {
     dtype to_type, from_type;
     int rank;
     axis axes[MOST_AXES + 1];
+    int64_t rows; /* that it copies */
 } transfer;
 
 static inline dtype type_of(const array *kind, const view *host)
@@ -147,15 +151,28 @@ static inline dtype type_of(const array *kind, const view *host)
     return host->type == DECLARED ? kind->type : (dtype)host->type;
 }
 
-/* What `copy_rows` has to do. */
+/* What `copy_rows` has to do; or, for a field with gaps, as much of that as one transfer can. */
 static transfer plan_copy(const array *kind, const view *host, int64_t first, int64_t rows, char *packed, direction way)
 {
     dtype type = type_of(kind, host);
     int width = dtype_bytes[type];
     int64_t row = host->strides ? host->strides[0] * (1 + kind->pairs) : kind->count;
-    char *start = (char *)host->data + first * width * row;
-    transfer t = {packed, start, kind->type, type, 1, {{rows * kind->count, dtype_bytes[kind->type], width}}};
+    int64_t offset = first * row, lines = 1;
+    const field *f = host->points;
+    if (f) {
+        int64_t i = first % f->counts[0], j = first / f->counts[0] % f->counts[1], k = first / f->counts[0] / f->counts[1];
+        offset = (i * f->strides[0] + j * f->strides[1] + k * f->strides[2]) * (1 + kind->pairs);
+        lines = i ? 1 : least(rows / f->counts[0], f->counts[1] - j);
+        rows = least(rows, f->counts[0] - i);
+    }
+    char *start = (char *)host->data + offset * width;
+    transfer t = {packed, start, kind->type, type, 1, {{rows * kind->count, dtype_bytes[kind->type], width}}, rows};
     if (host->strides) t.rank = find_axes(t.axes, kind, host, width, rows);
+    if (lines > 1 && t.rank <= MOST_AXES) {
+        memmove(t.axes + 1, t.axes, t.rank++ * sizeof(axis));
+        t.axes[0] = (axis){lines, rows * kind->bytes, f->strides[1] * width * (1 + kind->pairs)};
+        t.rows *= lines;
+    }
     if (way == FROM_HOST) return t;
     t.to = start, t.from = packed, t.to_type = type, t.from_type = kind->type;
     for (int i = 0; i < t.rank; i++) t.axes[i] = (axis){t.axes[i].count, t.axes[i].from, t.axes[i].to};
@@ -164,8 +181,11 @@ static transfer plan_copy(const array *kind, const view *host, int64_t first, in
 
 static void copy_strided(const array *kind, const view *host, int64_t first, int64_t rows, char *packed, direction way)
 {
-    transfer t = plan_copy(kind, host, first, rows, packed, way);
-    copy_axes(t.to, t.to_type, t.from, t.from_type, t.axes, t.rank);
+    for (int64_t done = 0; done < rows;) {
+        transfer t = plan_copy(kind, host, first + done, rows - done, packed + done * kind->bytes, way);
+        copy_axes(t.to, t.to_type, t.from, t.from_type, t.axes, t.rank);
+        done += t.rows;
+    }
 }
 
 /* Copy `rows` rows, from row `first` of the caller's array. An array without rows is one row. */

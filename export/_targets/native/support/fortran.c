@@ -4,58 +4,66 @@ enum { ABSENT = -1 };
 
 typedef struct {
     const char *data;
-    const char *next[MOST_AXES]; /* along each axis, the element after the first */
-    int64_t shape[MOST_AXES];
+    const char *next[FIELD_AXES]; /* along each axis, the element after the first */
+    int64_t shape[FIELD_AXES];
     int type;
 } fortran_array;
 
 /* How Fortran's axes stand to ours. By default they are reversed, which puts the same bytes in the same order. */
 typedef struct {
-    bool points_first, one_row;
+    bool points_first;
+    int point_axes; /* along which the rows lie: none for one row */
 } fortran_layout;
 
-static inline int fortran_rank(const array *kind, fortran_layout layout)
+static inline int point_axes(const array *kind, fortran_layout layout) { return kind->rows ? layout.point_axes : 0; }
+static inline int own_axes(const array *kind) { return kind->rank - kind->pairs; }
+
+/* Where Fortran has a row's axis `dim`, and where the axes of points begin. */
+static inline int own_axis(const array *kind, fortran_layout layout, int dim)
 {
-    return kind->rank - kind->pairs + (kind->rows && !layout.one_row);
+    return layout.points_first ? point_axes(kind, layout) + dim : own_axes(kind) - 1 - dim;
 }
 
-/* The size that Fortran's axis `i` must have. */
-static inline int64_t fortran_size(const array *kind, fortran_layout layout, int64_t rows, int i)
+static inline int first_point_axis(const array *kind, fortran_layout layout)
 {
-    int ours = (layout.points_first ? i : fortran_rank(kind, layout) - 1 - i) - (kind->rows && !layout.one_row);
-    return ours < 0 ? rows : kind->shape[ours];
+    return layout.points_first ? 0 : own_axes(kind);
 }
-
-enum { ANY_ROWS = -1 };
 
 /* Whether an array is right, but perhaps for its number of rows. */
 static bool rows_fit(const array *kind, const fortran_array *given, fortran_layout layout)
 {
-    for (int i = 0; i < fortran_rank(kind, layout); i++) {
-        int64_t size = fortran_size(kind, layout, ANY_ROWS, i);
-        if (size != ANY_ROWS && size != given->shape[i]) return false;
-    }
+    for (int dim = 0; dim < own_axes(kind); dim++)
+        if (given->shape[own_axis(kind, layout, dim)] != kind->shape[dim]) return false;
     return true;
 }
 
-/* The number of rows is named only if it is what is wrong, since it may have been read from the wrong axis. */
+/* The `counts` of points are named only if they are what is wrong, since they may have been read from the wrong axes. */
 __attribute__((cold)) static int wrong_shape(handle *net, const entry *e, const array *kind, const fortran_array *given,
-                                             fortran_layout layout, int64_t rows)
+                                             fortran_layout layout, const int64_t *counts)
 {
-    char found[24 * MOST_AXES] = "", wanted[24 * MOST_AXES] = "";
+    char found[24 * FIELD_AXES] = "", wanted[24 * FIELD_AXES] = "";
     bool fits = rows_fit(kind, given, layout);
-    for (int i = 0; i < fortran_rank(kind, layout); i++) {
-        int64_t size = fortran_size(kind, layout, fits ? rows : ANY_ROWS, i);
+    int64_t sizes[FIELD_AXES];
+    for (int dim = 0; dim < own_axes(kind); dim++) sizes[own_axis(kind, layout, dim)] = kind->shape[dim];
+    for (int i = 0; i < point_axes(kind, layout); i++) sizes[first_point_axis(kind, layout) + i] = fits ? counts[i] : -1;
+    for (int i = 0; i < own_axes(kind) + point_axes(kind, layout); i++) {
         sprintf(found + strlen(found), "%s%" PRId64, i ? ", " : "", given->shape[i]);
-        sprintf(wanted + strlen(wanted), size == ANY_ROWS ? "%sn" : "%s%" PRId64, i ? ", " : "", size);
+        sprintf(wanted + strlen(wanted), sizes[i] < 0 ? "%sn" : "%s%" PRId64, i ? ", " : "", sizes[i]);
     }
     layout.points_first = !layout.points_first;
     const char *hint = fits                             ? " Give every array the same number of points."
+                       : e->tiles                       ? " Its axes are Python's in reverse, or with points_first in order."
                        : !rows_fit(kind, given, layout) ? ""
                        : layout.points_first            ? " For x(point, feature), pass points_first=.true."
                                                         : " For x(feature, point), leave out points_first.";
     return fail(net, SHAPE, "%s needs '%.200s' with the shape (%s), not (%s).%s", e->name, kind->name, wanted, found,
                 hint);
+}
+
+/* The bytes from one element to the next along an axis, which are `usual` if there is no next. */
+static inline int64_t spacing(const fortran_array *given, int i, int64_t usual)
+{
+    return given->data && given->shape[i] > 1 ? given->next[i] - given->data : usual;
 }
 
 typedef int runner(handle *net, const entry *e, int64_t rows, const view *arrays);
@@ -64,31 +72,47 @@ SPECIALISED int run_from_fortran(handle *net, runner *run, const entry *e, const
                                  fortran_layout layout)
 {
     view arrays[MOST_PARAMETERS];
-    int64_t strides[MOST_PARAMETERS][MOST_AXES], rows = layout.one_row ? 1 : e->rows ? -1 : 0;
+    field fields[MOST_PARAMETERS];
+    int64_t strides[MOST_PARAMETERS][MOST_AXES], rows = e->rows;
+    const int64_t *counts = NULL;
 #pragma GCC unroll 4
     for (int p = 0; p < e->parameter_count; p++, given++) {
         const array *kind = e->parameters[p].value;
         arrays[p] = given->type == ABSENT ? (view){0} : (view){given->data, given->type, NULL};
         if (given->type == ABSENT) continue;
 
-        int rank = fortran_rank(kind, layout), skipped = kind->rows && layout.one_row;
-        if (rows < 0 && kind->rows) rows = given->shape[layout.points_first ? 0 : rank - 1];
+        int first = first_point_axis(kind, layout), used = 0;
+        if (kind->rows && !counts) counts = given->shape + first;
         int64_t width = dtype_bytes[given->type == DECLARED ? (int)kind->type : given->type] << kind->pairs;
-        int64_t packed = width;
+        int64_t packed = width, uneven = 0;
+        bool fits = true, is_packed = true;
         strides[p][0] = 0;
 #pragma GCC unroll 4
-        for (int ours = rank - 1; ours >= 0; ours--) {
-            int i = layout.points_first ? ours : rank - 1 - ours;
-            if (given->shape[i] != fortran_size(kind, layout, rows, i))
-                return wrong_shape(net, e, kind, given, layout, rows);
-            int64_t bytes = given->data && given->shape[i] > 1 ? given->next[i] - given->data : packed;
-            if (bytes & (width - 1))
-                return fail(net, ARGUMENT, "The elements of '%.200s' are unevenly spaced. Pass a copy of it.",
-                            kind->name);
-            if (bytes != packed) arrays[p].strides = strides[p];
-            strides[p][ours + skipped] = bytes >> __builtin_ctzll(width);
+        for (int dim = own_axes(kind) - 1; dim >= 0; dim--) {
+            int i = own_axis(kind, layout, dim);
+            int64_t bytes = spacing(given, i, packed);
+            fits &= given->shape[i] == kind->shape[dim], is_packed &= bytes == packed, uneven |= bytes;
+            strides[p][dim + kind->rows] = bytes >> __builtin_ctzll(width);
             packed *= given->shape[i];
         }
+        field *f = &fields[p];
+        if (kind->rows) *f = (field){{1, 1, 1}, {packed >> __builtin_ctzll(width)}};
+        for (int i = 0; i < point_axes(kind, layout); i++) { /* those with no gap between them are joined */
+            int64_t count = given->shape[first + i], bytes = spacing(given, first + i, 0);
+            int64_t stride = bytes >> __builtin_ctzll(width);
+            fits &= count == counts[i], uneven |= bytes;
+            if (count != 1 && (!used || stride != f->strides[used - 1] * f->counts[used - 1])) f->strides[used++] = stride;
+            if (used) f->counts[used - 1] *= count;
+        }
+        if (!fits) return wrong_shape(net, e, kind, given, layout, counts);
+        if (uneven & (width - 1))
+            return fail(net, ARGUMENT, "The elements of '%.200s' are unevenly spaced. Pass a copy of it.", kind->name);
+        if (kind->rows) {
+            rows = f->counts[0] * f->counts[1] * f->counts[2], strides[p][0] = f->strides[0];
+            is_packed &= used < 2 && f->strides[0] * width == packed;
+            if (used > 1 && rows) arrays[p].points = f;
+        }
+        if (!is_packed) arrays[p].strides = strides[p];
     }
     return run(net, e, rows, arrays);
 }
@@ -114,6 +138,20 @@ static inline int may_pack(const ticket *given, const void *first)
     return end(given, READS, net, status);
 }
 
+/* Every element along the first `rank` axes, from `start`. */
+static void fill_with_nan(queue *q, const fortran_array *output, const char *start, int rank, bool pairs)
+{
+    if (rank > MOST_AXES) {
+        for (int64_t i = 0; i < output->shape[rank - 1]; i++)
+            fill_with_nan(q, output, start + i * spacing(output, rank - 1, 0), rank - 1, pairs);
+        return;
+    }
+    dtype type = output->type;
+    transfer t = {(char *)start, NULL, type, type, 1, {{1 + pairs, dtype_bytes[type]}}};
+    for (int i = 0; i < rank; i++) t.axes[t.rank++] = (axis){output->shape[i], spacing(output, i, 0)};
+    launch_move(q, t, UINT64_MAX);
+}
+
 /* After a failure: fills a real array with NaN if it is on the handle's GPU, unless a graph would do so at each launch.
    Returns whether Fortran should instead. */
 static inline bool spoil(const ticket *given, const fortran_array *output, int rank, bool pairs)
@@ -122,13 +160,8 @@ static inline bool spoil(const ticket *given, const fortran_array *output, int r
     if (output->type == ABSENT || !output->data) return false;
     if (begin(given, READS, &net)) return host_can_read(output->data);
     int owner = on_gpu(net) ? owner_of(&net->queue, output->data) : ON_HOST;
-    if (owner != ON_HOST && owner == net->queue.gpu->index && !is_captured(&net->queue, net->queue.stream)) {
-        dtype type = output->type;
-        transfer t = {(char *)output->data, NULL, type, type, 1, {{1 + pairs, dtype_bytes[type]}}};
-        for (int i = 0; i < rank; i++)
-            t.axes[t.rank++] = (axis){output->shape[i], output->shape[i] > 1 ? output->next[i] - output->data : 0};
-        launch_move(&net->queue, t, UINT64_MAX);
-    }
+    if (owner != ON_HOST && owner == net->queue.gpu->index && !is_captured(&net->queue, net->queue.stream))
+        fill_with_nan(&net->queue, output, output->data, rank, pairs);
     end(given, READS, net, 0);
     return owner == ON_HOST && host_can_read(output->data);
 }

@@ -129,7 +129,11 @@ static void copy_gpu_rows(workspace *context, const array *kind, const view *hos
     size_t bytes = rows * kind->bytes;
     if (!bytes) return;
     if (host->on_gpu) {
-        launch_move(q, plan_copy(kind, host, first, rows, packed, way), 0);
+        for (int64_t done = 0; done < rows;) {
+            transfer t = plan_copy(kind, host, first + done, rows - done, packed + done * kind->bytes, way);
+            launch_move(q, t, 0);
+            done += t.rows;
+        }
     } else if (way == TO_HOST) {
         char *staged = download(q, packed, bytes);
         if (!q->status) copy_rows(kind, host, first, rows, staged, TO_HOST);

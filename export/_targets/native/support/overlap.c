@@ -1,5 +1,7 @@
 /* Whether the caller's arrays share memory. It is exact, since sections of one array may interleave and share none. */
 
+enum { FIELD_AXES = MOST_AXES + POINT_AXES - 1 };
+
 typedef struct {
     int64_t stride, last; /* in bytes, and not negative; the last index */
 } term;
@@ -8,22 +10,28 @@ typedef struct {
 typedef struct {
     int64_t low, high, width;
     int rank;
-    term terms[MOST_AXES];
+    term terms[FIELD_AXES];
 } footprint;
+
+static inline void add_term(footprint *f, int64_t stride, int64_t count)
+{
+    int64_t reach = stride * f->width * (count - 1);
+    f->low += least(reach, 0), f->high -= least(-reach, 0);
+    f->terms[f->rank++] = (term){llabs(stride * f->width), count - 1};
+}
 
 SPECIALISED void find_footprint(footprint *f, const array *kind, const view *host, int64_t rows)
 {
     int64_t width = dtype_bytes[type_of(kind, host)];
     int64_t bytes = host->data ? (kind->rows ? rows : 1) * kind->count * width : 0;
-    f->rank = host->strides && bytes ? kind->rows + kind->rank - kind->pairs : 0;
-    f->width = f->rank ? width << kind->pairs : bytes;
+    int rank = host->strides && bytes ? kind->rows + kind->rank - kind->pairs : 0;
+    f->rank = 0, f->width = rank ? width << kind->pairs : bytes;
     f->low = (intptr_t)host->data, f->high = f->low + f->width;
 #pragma GCC unroll 4
-    for (int i = 0; i < f->rank; i++) {
-        int64_t stride = host->strides[i] * f->width, last = (i < kind->rows ? rows : kind->shape[i - kind->rows]) - 1;
-        f->low += least(stride * last, 0), f->high -= least(-stride * last, 0);
-        f->terms[i] = (term){llabs(stride), last};
-    }
+    for (int i = host->points != NULL; i < rank; i++)
+        add_term(f, host->strides[i], i < kind->rows ? rows : kind->shape[i - kind->rows]);
+    for (int i = 0; rank && host->points && i < POINT_AXES; i++)
+        add_term(f, host->points->strides[i], host->points->counts[i]);
 }
 
 static inline bool ranges_meet(const footprint *a, const footprint *b) { return a->low < b->high && b->low < a->high; }
@@ -75,7 +83,7 @@ static bool can_sum(const term *t, int count, int64_t most, int64_t low, int64_t
 static bool meet(const footprint *a, const footprint *b)
 {
     if (!a->width || !b->width) return false;
-    term terms[2 * MOST_AXES];
+    term terms[2 * FIELD_AXES];
     int count = 0;
     int64_t most = 0, distance = b->high - 1 - a->low;
     for (int i = 0; i < a->rank + b->rank; i++) {
@@ -106,7 +114,7 @@ static bool meets_itself(footprint first)
 }
 
 /* Outputs that share memory cannot all be right, so that is a status. `at_risk` is set for each input whose rows an
-   output may overwrite before they are read. An input with no rows is always read first. */
+   output may overwrite before they are read. An input with no rows is read first, unless it is on a grid. */
 static int find_overlaps(handle *net, const entry *e, int64_t rows, const view *arrays, bool *at_risk)
 {
     footprint places[MOST_PARAMETERS];
@@ -121,7 +129,8 @@ static int find_overlaps(handle *net, const entry *e, int64_t rows, const view *
                         e->name, p->value->name);
         for (int j = 0; j < i; j++) {
             const parameter *other = &e->parameters[j];
-            if (!(other->output || (other->value->rows && p->value->rows)) || !meet(&places[i], &places[j])) continue;
+            bool read_late = other->extent_count || (other->value->rows && p->value->rows);
+            if (!(other->output || read_late) || !meet(&places[i], &places[j])) continue;
             if (other->output)
                 return fail(net, ARGUMENT,
                             "%s was given outputs '%.200s' and '%.200s' that overlap. Give each its own memory.",

@@ -20,6 +20,15 @@ static inline void clear_bytes(handle *net, char *start, size_t bytes)
     else memset(start, 0, bytes);
 }
 
+/* Two int32. A GPU gets them as a kernel's parameter, which a graph can hold. */
+static inline void put_pair(handle *net, char *to, const void *pair)
+{
+    uint64_t both;
+    memcpy(&both, pair, sizeof both);
+    if (on_gpu(net)) fill(&net->context, to, sizeof both, both, sizeof both);
+    else memcpy(to, &both, sizeof both);
+}
+
 /* Bytes of the device's, where the host can read them. On a GPU it waits, and they last until the next copy. */
 static inline char *readable(handle *net, char *start, size_t bytes)
 {

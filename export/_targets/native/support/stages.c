@@ -53,10 +53,7 @@ static inline void set_work(handle *net, int64_t first, int64_t second)
 
 static void *place_work(handle *net, const function *f)
 {
-    uint64_t both;
-    memcpy(&both, net->context.work, sizeof both);
-    if (!on_gpu(net)) memcpy(net->work, &both, sizeof both);
-    else if (!f->in_place) fill(&net->context, net->work, sizeof both, both, sizeof both);
+    if (!on_gpu(net) || !f->in_place) put_pair(net, net->work, net->context.work);
     return net->work;
 }
 
@@ -271,6 +268,8 @@ static inline int run_stages(call *c)
     return 0;
 }
 
+static int run_windows(call *c);
+
 /* Changes to the state are kept only if the whole call succeeds. */
 static int run_checked(handle *net, const entry *e, int64_t rows, const view *arrays)
 {
@@ -281,7 +280,7 @@ static int run_checked(handle *net, const entry *e, int64_t rows, const view *ar
     if (on_gpu(net)) memset(c.moved, 0, sizeof c.moved);
 
     float_mode host = enter_kernels();
-    int status = run_stages(&c);
+    int status = GRIDS && e->tiles ? run_windows(&c) : run_stages(&c);
     leave_kernels(host);
     if (e->writes_state && !status) commit(net);
     if (on_gpu(net) && e->report && !status && !queue_status(net)) net->state->step++;

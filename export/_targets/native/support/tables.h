@@ -23,6 +23,7 @@ typedef struct {
     size_t gpu_offset; /* in a bank of its values, on a GPU */
     int rank;
     const int64_t *shape;
+    const int64_t *room; /* for a part of a tile, the tile's shape */
 } array;
 
 /* An argument or a result of a compiled function. */
@@ -49,14 +50,34 @@ typedef struct {
     const function *functions; /* smallest first */
 } stage;
 
+typedef struct {
+    int dim, axis;
+    int64_t step;
+    const int64_t *offsets;
+} extent;
+
+typedef struct {
+    int64_t period, lead, trail, fewest;
+    bool wraps;
+    const int64_t *least;
+} grid_axis;
+
+typedef struct {
+    const int64_t *periods;
+    double cost;
+    const struct entry *entry;
+} tile;
+
 /* One of the arrays that the caller gives to an entry point. */
 typedef struct {
     const array *value;
     bool output, optional;
     bool divisor; /* a count of rows, which must be positive */
+    int extent_count;
+    const extent *extents;
 } parameter;
 
-typedef struct {
+typedef struct entry {
     const char *name;
     bool rows, writes_state;
     const array *values;
@@ -67,6 +88,10 @@ typedef struct {
     int64_t gpu_rows;                     /* how many rows a GPU's values hold */
     const array *report; /* for a training step: the losses, then the count of good steps */
     const char *const *report_names;
+    int axis_count, tile_count; /* on a grid, which has no stages of its own */
+    const grid_axis *axes;
+    const tile *tiles;
+    const int64_t *sizes; /* of the call in progress */
 } entry;
 
 /* An array of a check vector. A GPU's tiles are large, so BLOB has only its first `period` bytes, which repeat. */
@@ -93,12 +118,19 @@ typedef struct {
     const answer *answers;
 } check;
 
+/* Rows that lie along several axes with gaps between, as in Fortran's x(:, 2:n, 2:m). The first varies fastest. */
+enum { POINT_AXES = 3 };
+typedef struct {
+    int64_t counts[POINT_AXES], strides[POINT_AXES];
+} field;
+
 /* One of the caller's arrays. Without `strides`, it is packed. */
 typedef struct {
     const void *data;
     int type;
     const int64_t *strides;
     bool on_gpu;
+    const field *points; /* which, if it has them, place its rows */
 } view;
 
 /* The state, which several handles may share. An array starts in BLOB. A change is written to whichever of the two
