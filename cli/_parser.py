@@ -32,6 +32,13 @@ class Steps(NamedTuple):
         return f"{'+' * self.more}{self.number}"
 
 
+class Declaration(NamedTuple):
+    name: str
+    rows: bool
+    shape: tuple[int | None, ...]  # without the rows; None for a size chosen at the call
+    dtype: str | None
+
+
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(
         prog="pinnion",
@@ -50,7 +57,7 @@ def parser() -> argparse.ArgumentParser:
 
     command(
         "export",
-        "compile a program into an artifact",
+        "compile a program, or a model's file, into an artifact",
         "The script is imported, so keep its own work under `if __name__ == '__main__'`.",
         *(_export, _output, _columns),
     )
@@ -98,13 +105,33 @@ def parser() -> argparse.ArgumentParser:
 def _export(sub: argparse.ArgumentParser) -> None:
     sub.add_argument(
         "program",
-        metavar="SCRIPT[:NAME]",
+        metavar="SCRIPT[:NAME] | MODEL",
         help="a Python file or module, and the name in it of a program, a problem, or a function that returns one "
-        "(default: program)",
+        "(default: program); or an ONNX, TorchScript or .pt2 file",
     )
+    sub.add_argument(
+        "--input",
+        action="append",
+        type=_declaration,
+        metavar="NAME=SHAPE[:DTYPE]",
+        help="for a model's file, an input's shape: x=n,60,4 for rows, x=1,2,?,? for a grid, or only numbers for a "
+        "fixed one; may be repeated",
+    )
+    sub.add_argument("--derivatives", action="store_true", help="for a model's file, add jvp, vjp and jacobian")
     sub.add_argument("--kernels", choices=_KERNELS, default="pinnion", help=f"{_WHOSE} (default: pinnion)")
     sub.add_argument("--examples", type=Path, metavar="FILE", help=f"real inputs, for the check vectors: {_DATA}")
     sub.add_argument("--tune", action="store_true", help="time several compiler settings here, and keep the fastest")
+
+
+def _declaration(text: str) -> Declaration:
+    found = re.fullmatch(r"(.+)=((?:n|\?|[1-9][0-9]*)(?:,(?:\?|[1-9][0-9]*))*)?(?::(\w+))?", text)
+    sizes = found[2].split(",") if found and found[2] else []
+    if not found or {"n", "?"} <= set(sizes):
+        raise argparse.ArgumentTypeError(
+            f"'{text}' is not a name and a shape, such as x=n,60,4 (rows), x=1,2,?,? (a grid) or x=8,3:float64 (fixed)"
+        )
+    shape = tuple(None if size == "?" else int(size) for size in sizes if size != "n")
+    return Declaration(found[1], "n" in sizes, shape, found[3])
 
 
 def _solve(sub: argparse.ArgumentParser) -> None:

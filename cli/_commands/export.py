@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 from pinnion.cli._inputs import read_inputs
+from pinnion.cli._model_files import ModelFile
 from pinnion.cli._scripts import Script
 from pinnion.cli._training.batches import Batches
 from pinnion.runtime import PinnionError
@@ -19,12 +20,19 @@ from .inspect import description
 def run(options: argparse.Namespace) -> None:
     if options.columns and not options.examples:
         raise PinnionError("--columns chooses among the columns of --examples. Give that too, or neither.")
-    script = Script(options.program, "program")
-    with Progress(f"importing {script.path}"):
+    source = ModelFile(options.program) if ModelFile.is_one(options.program) else Script(options.program, "program")
+    if isinstance(source, Script) and (options.input or options.derivatives):
+        raise PinnionError(
+            "--input and --derivatives are for an ONNX or PyTorch file. In a script, give them to export.inference."
+        )
+    with Progress(f"importing {source.path}"):
         from pinnion import export
         from pinnion.export.program.inputs import conformed
 
-        program = _program(script.load()[0], str(script))
+        if isinstance(source, ModelFile):
+            program = source.program(options.input or [], options.derivatives)
+        else:
+            program = _program(source.load()[0], str(source))
     if options.examples:
         entry = "step" if "step" in program.entries and program.entries["step"].inputs else "predict"
         examples = read_inputs(options.examples, program, entry, options.columns)
@@ -35,7 +43,7 @@ def run(options: argparse.Namespace) -> None:
         program = dataclasses.replace(program, examples=conformed(examples, inputs))
     for line in description(program.metadata):
         print(line, flush=True)
-    output = options.output or script.default_output
+    output = options.output or source.default_output
     targets = options.target or ["cpu"]
     export.build(
         program, output, targets=targets, overwrite=options.overwrite, tune=options.tune, kernels=options.kernels

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
+from pinnion.export.program.jaxprs import quick_options
 from pinnion.runtime import PinnionError
 
 from .function import Function
@@ -39,7 +40,7 @@ def made_up(shape: Sequence[int], dtype: np.dtype, seed: int, example: np.ndarra
 
 def compare(function: Function, framework: Framework, name: str, trials: Sequence[Sequence[np.ndarray]]) -> None:
     """Raises unless the two agree on every trial. A trial on which the framework itself fails is passed over."""
-    compiled, compared = jax.jit(function.__call__), False
+    compiled, compared = jax.jit(function.__call__, compiler_options=quick_options()), False
     for inputs in trials:
         if (wanted := attempt(framework, inputs)) is None:
             continue

@@ -1,8 +1,9 @@
-"""Running PyTorch's exporters to ONNX, in silence."""
+"""Running PyTorch's exporter to ONNX, in silence."""
 
 from __future__ import annotations
 
 import contextlib
+import importlib
 import io
 import logging
 import os
@@ -13,6 +14,7 @@ from typing import Any
 
 import onnx
 import torch
+from torch.onnx._internal.torchscript_exporter.registration import registry
 
 from .operations import OPERATIONS
 from .operations.aten import PREFIX
@@ -22,7 +24,7 @@ _OPSET = 20
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """The exporters warn, log and print, from C++ too, about what the import checks for itself."""
+    """PyTorch warns, logs and prints, from C++ too, about what the import checks for itself."""
     level = logging.root.manager.disable
     with warnings.catch_warnings(), contextlib.ExitStack() as stack, open(os.devnull, "w") as nowhere:
         warnings.simplefilter("ignore")
@@ -41,10 +43,7 @@ def quietly() -> Iterator[None]:
 def from_script(graph: Any, inputs: Mapping[str, torch.Tensor], dynamic: Mapping[str, Sequence[int]]) -> Any:
     """The ModelProto of a TorchScript graph. An operation that the exporter cannot convert stays in it, by name."""
     file, function = io.BytesIO(), torch._C._create_function_from_graph("forward", graph.copy())
-    with contextlib.ExitStack() as stack:
-        for name in (kind.removeprefix(PREFIX) for kind in OPERATIONS if kind.startswith(PREFIX)):
-            torch.onnx.register_custom_op_symbolic(f"aten::{name}", _passed_through(name), _OPSET)
-            stack.callback(torch.onnx.unregister_custom_op_symbolic, f"aten::{name}", _OPSET)
+    with _passing_through():
         torch.onnx.export(
             function,
             tuple(x.detach().clone() for x in inputs.values()),
@@ -59,9 +58,21 @@ def from_script(graph: Any, inputs: Mapping[str, torch.Tensor], dynamic: Mapping
     return onnx.load_from_string(file.getvalue())
 
 
-def from_program(program: torch.export.ExportedProgram) -> Any:
-    """With its optimiser on, this exporter would lose the weights' names."""
-    return torch.onnx.export(program, dynamo=True, optimize=False, verbose=False).model_proto
+@contextlib.contextmanager
+def _passing_through() -> Iterator[None]:
+    """Unregistering would leave the exporter changed for the user's own calls, so its table is put back by hand."""
+    for opset in range(9, _OPSET + 1):  # these fill the table when they are first imported
+        importlib.import_module(f"torch.onnx._internal.torchscript_exporter.symbolic_opset{opset}")
+    names = {f"aten::{kind.removeprefix(PREFIX)}" for kind in OPERATIONS if kind.startswith(PREFIX)}
+    before = {name: registry._registry.pop(name) for name in names & registry._registry.keys()}
+    try:
+        for name in names:
+            torch.onnx.register_custom_op_symbolic(name, _passed_through(name.removeprefix("aten::")), _OPSET)
+        yield
+    finally:
+        for name in names:
+            registry._registry.pop(name, None)
+        registry._registry.update(before)
 
 
 def _passed_through(name: str) -> Callable[..., Any]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pinnion.runtime import PinnionError
 
-_PACKAGES = {"onnx": ("onnx", "onnxruntime"), "torch": ("torch", "onnx", "onnxscript")}
+_PACKAGES = {"onnx": ("onnx", "onnxruntime"), "torch": ("torch", "onnx")}
 
 
 def require_extra(extra: str) -> None:

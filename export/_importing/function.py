@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -51,6 +51,7 @@ class Function:
     trained: set[str]
     remedy: str  # for inputs of other sizes
     guards: Sequence[Guard] = ()
+    unmet: Callable[[Sequence[Sequence[int]]], str | None] | None = None  # why it does not hold for these shapes
 
     @property
     def is_wide(self) -> bool:
@@ -67,6 +68,8 @@ class Function:
             pairs = list(zip(arrays, self.inputs, strict=True))
             if any(x.ndim != len(each.shape) or not _fits(x.shape[1:], each.shape[1:]) for x, each in pairs):
                 raise self._wrong_size(arrays, f"it takes {self._takes}")
+            if reason := self.unmet and self.unmet([x.shape for x in arrays]):
+                raise self._wrong_size(arrays, reason)
             if any(batched := [not _fits(x.shape[:1], each.shape[:1]) for x, each in pairs]):
                 return self._in_batches(weights, arrays, batched)
             if self._squeezes and (lone := [x.shape[:1] == (1,) and i.shape[0] is None for x, i in pairs])[0]:

@@ -7,46 +7,41 @@ exporter is simply told that complex arrays are real.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from pinnion.runtime import PinnionError
 
-_REAL = {torch.complex64: torch.float32, torch.complex128: torch.float64}
-_REAL_CODES = {9: 6, 10: 7}  # the same, as TorchScript numbers them
+from .scripts import constant, insert, nodes
+from .specialising import specialise
+
+_REAL_CODES = {9: 6, 10: 7}  # TorchScript's numbers for the complex dtypes, and for their real parts'
 _DEEPEST = 100
 _VIEWS = {"aten::slice": "aten::slice_scatter", "aten::select": "aten::select_scatter"}
 
 
-def prepared(script: torch.jit.ScriptModule, prefix: str) -> tuple[Any, dict[str, torch.Tensor]]:
+def prepared(
+    script: torch.jit.ScriptModule, prefix: str, inputs: Sequence[torch.Tensor]
+) -> tuple[Any, dict[str, torch.Tensor]]:
     """A graph of the script's inputs and then its weights, with those by name, less `prefix`. Complex ones are pairs."""
     graph = script.inlined_graph.copy()
     for _ in range(_DEEPEST):  # a method that has run unoptimised is inlined a level at a time
-        if any(node.kind() in ("prim::CallMethod", "prim::CallFunction") for node in _nodes(graph)):
+        if any(node.kind() in ("prim::CallMethod", "prim::CallFunction") for node in nodes(graph)):
             torch._C._jit_pass_inline(graph)
         else:
             break
     weights = _lift_attributes(graph, script, prefix)
-    torch._C._jit_pass_constant_propagation_immutable_types(graph)
-    torch._C._jit_pass_dce(graph)
-    for node in list(_nodes(graph)):
-        _refuse_unusable(node)
+    for node in nodes(graph):
+        _refuse_optimised(node)
+    specialise(graph, [*inputs, *weights.values()])
+    for node in list(nodes(graph)):
+        _refuse_training(node)
         _hide_complex(graph, node)
         _assign_whole(graph, node)
-    for node in _nodes(graph):
-        for value in node.outputs():
-            _forget_sizes(value, node.kind() == "prim::Constant")
     torch._C._jit_pass_dce(graph)
     return graph, weights
-
-
-def _nodes(block: Any) -> Iterator[Any]:
-    for node in block.nodes():
-        yield node
-        for inner in node.blocks():
-            yield from _nodes(inner)
 
 
 def _arguments(node: Any) -> dict[str, Any]:
@@ -55,10 +50,6 @@ def _arguments(node: Any) -> dict[str, Any]:
     return dict(
         zip((each.name for each in torch._C.parse_schema(node.schema()).arguments), node.inputs(), strict=False)
     )
-
-
-def _insert(graph: Any, kind: str, *inputs: Any) -> Any:
-    return graph.insertNode(graph.create(kind, list(inputs), 1)).output()
 
 
 def _lift_attributes(graph: Any, script: torch.jit.ScriptModule, prefix: str) -> dict[str, torch.Tensor]:
@@ -75,18 +66,18 @@ def _lift_attributes(graph: Any, script: torch.jit.ScriptModule, prefix: str) ->
     def lifted(value: Any, path: str, kind: Any) -> Any:
         if isinstance(value, list) and any(isinstance(each, torch.Tensor) for each in value):
             items = [lifted(each, f"{path}.{n}", None) for n, each in enumerate(value)]
-            return _insert(graph, "prim::ListConstruct", *items).setType(kind)
+            return insert(graph, "prim::ListConstruct", *items).setType(kind)
         if not isinstance(value, torch.Tensor):
-            return graph.insertConstant(value) if value != [] else _insert(graph, "prim::ListConstruct").setType(kind)
+            return constant(graph, value, kind)
         if not (value.is_floating_point() or value.is_complex()):
             return graph.insertConstant(value.detach())
         name = names.setdefault(identity(value), path).removeprefix(prefix)
         if name not in weights:
-            weights[name], inputs[name] = value, graph.addInput()
-        return _insert(graph, "aten::view_as_complex", inputs[name]) if value.is_complex() else inputs[name]
+            weights[name], inputs[name] = torch.view_as_real(value) if value.is_complex() else value, graph.addInput()
+        return insert(graph, "aten::view_as_complex", inputs[name]) if value.is_complex() else inputs[name]
 
     objects = {next(graph.inputs()).unique(): (script._c, "")}
-    for node in list(_nodes(graph)):
+    for node in list(nodes(graph)):
         if node.kind() == "prim::SetAttr":
             raise PinnionError(
                 f"The model sets its attribute '{node.s('name')}' as it runs. "
@@ -105,12 +96,15 @@ def _lift_attributes(graph: Any, script: torch.jit.ScriptModule, prefix: str) ->
     return weights
 
 
-def _refuse_unusable(node: Any) -> None:
+def _refuse_optimised(node: Any) -> None:
     if "mkldnn" in node.kind().lower():
         raise PinnionError(
             "The model went through torch.jit.optimize_for_inference, which ties it to PyTorch's own kernels. "
             "Save it again without that."
         )
+
+
+def _refuse_training(node: Any) -> None:
     given = _arguments(node)
     if any(given[flag].toIValue() is True for flag in given.keys() & {"train", "training"}):
         drops = any(given[rate].toIValue() for rate in given.keys() & {"p", "dropout"})
@@ -123,13 +117,13 @@ def _refuse_unusable(node: Any) -> None:
 def _hide_complex(graph: Any, node: Any) -> None:
     with graph.insert_point_guard(node):
         for place, (name, value) in enumerate(_arguments(node).items()):
-            constant = value.toIValue()
-            if name == "dtype" and constant in _REAL_CODES:
-                node.replaceInput(place, graph.insertConstant(_REAL_CODES[constant]))
-            elif isinstance(constant, complex) or (isinstance(constant, torch.Tensor) and constant.is_complex()):
-                whole = torch.tensor(constant, dtype=torch.complex128) if isinstance(constant, complex) else constant
+            given = value.toIValue()
+            if name == "dtype" and given in _REAL_CODES:
+                node.replaceInput(place, graph.insertConstant(_REAL_CODES[given]))
+            elif isinstance(given, complex) or (isinstance(given, torch.Tensor) and given.is_complex()):
+                whole = torch.tensor(given, dtype=torch.complex128) if isinstance(given, complex) else given
                 pairs = graph.insertConstant(torch.view_as_real(whole.detach().resolve_conj()))
-                node.replaceInput(place, _insert(graph, "aten::view_as_complex", pairs))
+                node.replaceInput(place, insert(graph, "aten::view_as_complex", pairs))
 
 
 def _assign_whole(graph: Any, node: Any) -> None:
@@ -141,23 +135,16 @@ def _assign_whole(graph: Any, node: Any) -> None:
     if view.node().kind() not in _VIEWS:
         return
     with graph.insert_point_guard(node):
-        changed = rest[0] if kind == "aten::copy_" else _insert(graph, kind, _cloned(graph, view), *rest)
+        changed = rest[0] if kind == "aten::copy_" else insert(graph, kind, _cloned(graph, view), *rest)
         whole, value = view, changed
         while whole.node().kind() in _VIEWS:
             scatter, (whole, *place) = _VIEWS[whole.node().kind()], whole.node().inputs()
-            value = _insert(graph, scatter, whole, value, *place)
-        _insert(graph, "aten::copy_", whole, value, graph.insertConstant(False))
+            value = insert(graph, scatter, whole, value, *place)
+        insert(graph, "aten::copy_", whole, value, graph.insertConstant(False))
     node.output().replaceAllUsesWith(changed)
     view.replaceAllUsesAfterNodeWith(node, changed)
     node.destroy()
 
 
 def _cloned(graph: Any, value: Any) -> Any:
-    return _insert(graph, "aten::clone", value, graph.insertConstant(None))
-
-
-def _forget_sizes(value: Any, is_constant: bool) -> None:
-    kind = value.type()
-    if isinstance(kind, torch.TensorType) and kind.dim() is not None and not is_constant:
-        bare = torch.TensorType.get().with_sizes([None] * kind.dim())
-        value.setType(bare.with_dtype(_REAL.get(kind.dtype(), kind.dtype())))
+    return insert(graph, "aten::clone", value, graph.insertConstant(None))

@@ -88,7 +88,7 @@ def _program(path: Path, parts: dict[str, bytes]) -> torch.export.ExportedProgra
                 torch.load(io.BytesIO(parts[part]), map_location="cpu", weights_only=True)
         except pickle.UnpicklingError:
             raise refuse(f"pickled objects in {part}") from None
-    program = json.loads(kept["models/model.json"]) | {"guards_code": []}
+    program = json.loads(kept["models/model.json"])
     for key, text in _texts(program):
         if not _is_plain(key, text):
             raise refuse(f"code ({text[:80]!r})")

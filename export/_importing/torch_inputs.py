@@ -1,18 +1,21 @@
-"""A PyTorch model's inputs: their names, and their shapes where no example gives them."""
+"""A PyTorch model's inputs: their names, and examples of them where the user gives none."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from pinnion.export.program.inputs import declared, grid, rows
 from pinnion.runtime import PinnionError
+from pinnion.runtime.format.manifest import DTYPES, Array
 
 from .comparison import Framework, attempt, made_up
-from .function import Input
 from .model import usable_names
 
 _GRID_SIZES = 32, 64, 96, 128
@@ -29,38 +32,80 @@ def input_names(module: torch.nn.Module, count: int | None = None) -> list[str]:
     return usable_names(arguments[n][0] if n < len(arguments) else f"x{n}" for n in range(count))
 
 
-def float_type(module: torch.nn.Module) -> np.dtype:
-    tensors = [t.detach().real for t in _tensors(module) if t.is_floating_point() or t.is_complex()]
-    return tensors[0].numpy().dtype if tensors else np.dtype(np.float32)
+def as_array(example: Any) -> np.ndarray:
+    try:
+        array = example.numpy(force=True) if isinstance(example, torch.Tensor) else np.asarray(example)
+    except (TypeError, ValueError, RuntimeError):
+        array = None
+    if array is None or array.dtype.name not in DTYPES or not hasattr(example, "shape") or not array.size:
+        raise PinnionError(
+            f"An example must be a tensor or an array that is not empty, of one of {', '.join(DTYPES)}. Give one for "
+            "each input, as in from_torch(model, x, h), and wrap a model that takes anything else in a module."
+        )
+    return array.copy()
 
 
-def guessed(module: torch.nn.Module, framework: Framework) -> tuple[Input, np.ndarray]:
+def in_order(given: Mapping[str, Array], names: Sequence[str]) -> dict[str, Array]:
+    """The user's declarations, in the model's order if they have its names."""
+    given = declared(given)
+    return {name: given[name] for name in names} if given.keys() == set(names) else given
+
+
+def fitted(
+    inputs: Mapping[str, Array], module: torch.nn.Module, framework: Framework
+) -> tuple[dict[str, Array], list[np.ndarray]]:
+    """Examples of declared inputs, on which the model runs if it runs on any. Floats may take the weights' type."""
+    own = {name: replace(a, dtype=_float_type(module)) if "float" in a.dtype else a for name, a in inputs.items()}
+    wide = any(array.dtype == "float64" for array in inputs.values())
+    for size, each in itertools.product(_GRID_SIZES, (dict(inputs), own) if wide else (own, dict(inputs))):
+        if attempt(framework, examples := _examples(each, size)) is not None:
+            return each, examples
+    return own, _examples(own, _GRID_SIZES[0])
+
+
+def guessed(module: torch.nn.Module, framework: Framework) -> tuple[dict[str, Array], list[np.ndarray]]:
     """The one input that the model's first weights suggest, and that it runs on; with an example."""
-    names, dtype = input_names(module), float_type(module)
-    for shape in dict.fromkeys(_suggested(module)) if len(names) == 1 else ():
-        for size in _GRID_SIZES if None in shape[1:] else (0,):
-            example = made_up([2, *(each or size for each in shape[1:])], dtype, 1)
-            if attempt(framework, [example]) is not None:
-                return Input(names[0], shape, dtype), example
-    raise PinnionError(
+    if len(names := input_names(module)) == 1:
+        for array in dict.fromkeys(_suggested(module)):
+            inputs, examples = fitted({names[0]: array}, module, framework)
+            if attempt(framework, examples) is not None:
+                return inputs, examples
+    raise shapes_wanted(names)
+
+
+def shapes_wanted(names: Sequence[str]) -> PinnionError:
+    return PinnionError(
         f"The model does not say what shapes its inputs have ({', '.join(names)}). Give export.from_torch an example of "
         f"each, or give pinnion export each shape, as in --input {names[0]}=n,60,4 for rows of 60 by 4."
     )
 
 
-def _tensors(module: torch.nn.Module) -> Sequence[torch.Tensor]:
-    """Its weights; or, if it is frozen, the constants that they became."""
+def _examples(inputs: Mapping[str, Array], size: int) -> list[np.ndarray]:
+    def shape(array: Array) -> Sequence[int]:
+        chosen = {extent.dim: size if extent.dim else 2 for extent in array.extents}
+        return [chosen.get(dim, n) for dim, n in enumerate(array.full_shape(2))]
+
+    return [made_up(shape(array), np.dtype(array.dtype), 2 * n + 1) for n, array in enumerate(inputs.values())]
+
+
+def _weights(module: torch.nn.Module) -> Sequence[torch.Tensor]:
+    """Its parameters; or, if it is frozen, the constants that they became."""
     if (weights := list(module.parameters())) or not isinstance(module, torch.jit.ScriptModule):
         return weights
-    constants = [node.output().toIValue() for node in module.inlined_graph.findAllNodes("prim::Constant")]
+    graph = module.inlined_graph  # its nodes last only as long as it does
+    constants = [node.output().toIValue() for node in graph.findAllNodes("prim::Constant")]
     return [value for value in constants if isinstance(value, torch.Tensor) and value.ndim]
 
 
-def _suggested(module: torch.nn.Module) -> Iterator[tuple[Any, ...]]:
-    """Rows for a matrix and a grid for a kernel. A sequence model would run on both, so it suggests nothing."""
-    if any(word in name for name, _ in module.named_parameters() for word in ("weight_hh", "in_proj_weight")):
-        return
-    for weights in [tensor for tensor in _tensors(module) if tensor.ndim > 1][:1]:
-        # A transposed or a depthwise convolution has its input's channels first.
-        for features in weights.shape[1::-1] if weights.ndim > 2 else weights.shape[1:]:
-            yield None, features, *[None] * (weights.ndim - 2)
+def _float_type(module: torch.nn.Module) -> str:
+    types = (str(tensor.dtype).removeprefix("torch.") for tensor in _weights(module))
+    return next((name for name in types if name in ("float16", "float32", "float64")), "float32")
+
+
+def _suggested(module: torch.nn.Module) -> Iterator[Array]:
+    """Rows for a matrix, and a grid for a kernel."""
+    for weights in [tensor for tensor in _weights(module) if tensor.ndim > 1][:1]:
+        if weights.ndim == 2:
+            yield rows(weights.shape[1])
+        else:  # a transposed or a depthwise convolution has its input's channels first
+            yield from (grid(None, channels, *[None] * (weights.ndim - 2)) for channels in weights.shape[1::-1])

@@ -5,25 +5,24 @@ from __future__ import annotations
 import copy
 import dataclasses
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from pinnion.runtime import PinnionError
-from pinnion.runtime.format.manifest import DTYPES
 
-from . import exporting
+from . import exported_programs, exporting
 from .comparison import Framework, Mismatch, attempt, compare, difference, made_up, tolerance
 from .extras import first_line
-from .from_onnx import function_of, runnable_shapes
+from .from_onnx import runnable_shapes
 from .function import Function, Guard, Input, WrongSize, declarations
 from .graph import Graph, Node, read_graph
 from .interpreter import Refused, require_supported
 from .model import Imported, usable_names
 from .rewriting import prepared
-from .torch_inputs import guessed, input_names
+from .torch_inputs import as_array, fitted, guessed, in_order, input_names, shapes_wanted
 from .tracing import flattened, traced
 from .weights import compiled_in
 
@@ -36,81 +35,80 @@ Arrays = Sequence[np.ndarray]
 def from_module(module: torch.nn.Module, given: Sequence[Any]) -> Imported:
     with exporting.quietly():
         module = _copied(module)
-    framework = _framework(module)
-    if given:
-        examples = [_array(example) for example in given]
-        declared = None
+    inputs = None
+    if not given:
+        inputs, examples = guessed(module, _framework(module))
+    elif _declares(given):
+        inputs, examples = fitted(in_order(given[0], input_names(module, len(given[0]))), module, _framework(module))
     else:
-        only, example = guessed(module, framework)
-        examples, declared = [example], [only]
-    outputs = _output_names(module, examples)
-    names = input_names(module, len(examples))
-    batched = [bool(x.ndim) and x.shape[:1] == examples[0].shape[:1] for x in examples]
-    several = _like(examples, [(_ROWS, *x.shape[1:]) if b else x.shape for x, b in zip(examples, batched, strict=True)])
-    by_row = any(batched) and _works_by_row(framework, several, batched)
-
-    failure: Exception | None = None
-    for traced_on, dynamic in _ways(examples, batched if by_row else None):
-        try:
-            function = _converted(module, traced_on, dynamic, names, outputs)
-            shapes = [x.shape for x in examples]
-            trials = [
-                examples,
-                _like(examples, shapes),
-                [made_up(x.shape, x.dtype, 2 * n) for n, x in enumerate(examples)],
-            ]
-            compare(function, framework, "PyTorch", trials + [several] * by_row)
-            _compare_larger(function, framework, examples)
-        except (Mismatch, Refused, WrongSize, _NotExported) as error:
-            failure = error
-            continue
-        if by_row:
-            function.learn_squeezing(several)
-        if isinstance(module, torch.jit.ScriptModule) and not hasattr(module, "training"):
-            warnings.warn(
-                "This TorchScript is frozen, so its weights have no names: they are compiled in, and cannot be trained "
-                "or replaced. To keep them as state, save the model without torch.jit.freeze.",
-                stacklevel=3,
-            )
-        declared = declared or [
-            Input(name, (None, *x.shape[1:]) if by_row and b else x.shape, x.dtype)
-            for name, x, b in zip(names, examples, batched, strict=True)
-        ]
-        return Imported(function, declarations(declared))
-    assert failure
-    raise failure
+        examples = [as_array(example) for example in given]
+    names = list(inputs or input_names(module, len(examples)))
+    function, batched = _function(module, examples, names, "")
+    if not given and not all(batched):  # a sequence, say, and not the rows that were guessed
+        raise shapes_wanted(names)
+    if isinstance(module, torch.jit.ScriptModule) and not module._c.hasattr("training"):
+        warnings.warn(
+            "This TorchScript is frozen, so its weights have no names: they are compiled in, and cannot be trained "
+            "or replaced. To keep them as state, save the model without torch.jit.freeze.",
+            stacklevel=3,
+        )
+    shown = [
+        Input(name, (None, *x.shape[1:]) if b else x.shape, x.dtype)
+        for name, x, b in zip(names, examples, batched, strict=True)
+    ]
+    return Imported(function, inputs or declarations(shown))
 
 
 def from_program(program: torch.export.ExportedProgram, given: Sequence[Any]) -> Imported:
+    if _declares(given):
+        raise PinnionError("An exported program declares its own inputs. Give other declarations to export.inference.")
+    inputs = exported_programs.inputs_of(program)
     with exporting.quietly():
-        module = copy.deepcopy(program).module()
-        try:
-            model = exporting.from_program(program)
-        except Exception as error:
-            raise PinnionError(
-                f"PyTorch cannot convert this exported program to ONNX: {first_line(error.__cause__ or error)}. "
-                "Give export.from_torch the module itself, or TorchScript."
-            ) from error
-    function = function_of(model, "Declare sizes that the program takes, or export it again with dynamic_shapes")
-    state, fixed = {*program.state_dict, *program.constants}, compiled_in(function.graph)
-    floats = {name: x for name, x in function.graph.initializers.items() if x.dtype.kind in "fc" and name not in fixed}
-    function.weights = {name: x for name, x in floats.items() if name in state}
-    function.trained = _trained(dict(program.named_parameters()))
-
-    def unflattened(*tensors: torch.Tensor) -> Any:
-        args, kwargs = torch.utils._pytree.tree_unflatten(tensors, program.call_spec.in_spec)
-        return module(*args, **kwargs)
-
-    framework = _framework(unflattened)
-    examples = [_array(x) for x in given or torch.utils._pytree.tree_leaves(program.example_inputs or ())]
+        module = _copied(exported_programs.Scripted(program))
+    examples = [as_array(x) for x in given or torch.utils._pytree.tree_leaves(program.example_inputs or ())]
     if not examples:
-        shapes = runnable_shapes(function.inputs, framework, "PyTorch")
-        examples = [made_up(shape, each.dtype, 1) for shape, each in zip(shapes, function.inputs, strict=True)]
-    function.outputs = _output_names(unflattened, examples)
-    others = [made_up(x.shape, x.dtype, 2 * n) for n, x in enumerate(examples)]
-    compare(function, framework, "PyTorch", [examples, _like(examples, [x.shape for x in examples]), others])
-    function.learn_squeezing(examples)
+        shapes = runnable_shapes(inputs, _framework(module), "PyTorch")
+        examples = [made_up(shape, each.dtype, 1) for shape, each in zip(shapes, inputs, strict=True)]
+    function, _ = _function(module, examples, [each.name for each in inputs], "script.", inputs)
+    function.unmet = exported_programs.Conditions(program)
+    function.remedy = "Declare sizes that the program takes, or export it again with dynamic_shapes"
     return Imported(function, declarations(function.inputs))
+
+
+def _declares(given: Sequence[Any]) -> bool:
+    return len(given) == 1 and isinstance(given[0], Mapping) and bool(given[0])
+
+
+def _function(
+    module: torch.nn.Module, examples: Arrays, names: list[str], prefix: str, limits: Sequence[Input] = ()
+) -> tuple[Function, list[bool]]:
+    """The most general conversion that agrees with the module, and which inputs are rows.
+
+    `prefix` is taken off the weights' names. An axis that `limits` fixes stays fixed.
+    """
+    framework, outputs = _framework(module), _output_names(module, examples)
+    batched = [bool(x.ndim) and x.shape[:1] == examples[0].shape[:1] for x in examples]
+    if limits:
+        batched = [each.shape[:1] == (None,) for each in limits]
+    several = _like(examples, [(_ROWS, *x.shape[1:]) if b else x.shape for x, b in zip(examples, batched, strict=True)])
+    by_row = any(batched) and _works_by_row(framework, several, batched)
+    others = [made_up(x.shape, x.dtype, 2 * n) for n, x in enumerate(examples)]
+    trials = [examples, _like(examples, [x.shape for x in examples]), others, *[several] * by_row]
+    failures: list[PinnionError] = []
+    for traced_on, dynamic in _ways(examples, batched if by_row else None):
+        for axes, each in zip(dynamic, limits, strict=False):
+            axes[:] = [axis for axis in axes if each.shape[axis] is None]
+        try:
+            function = _converted(module, traced_on, dynamic, names, outputs, prefix)
+            compare(function, framework, "PyTorch", trials)
+            _compare_larger(function, framework, examples)
+        except (Mismatch, Refused, WrongSize, _NotExported) as error:
+            failures.append(error)
+            continue
+        if by_row:
+            function.learn_squeezing(several)
+        return function, [b and by_row for b in batched]
+    raise failures[-1]
 
 
 class _NotExported(PinnionError):
@@ -121,19 +119,6 @@ def _copied(module: torch.nn.Module) -> torch.nn.Module:
     """On the CPU. Running a module can change it, and weight_norm leaves tensors that `deepcopy` refuses."""
     held = (value for part in module.modules() for value in vars(part).values() if isinstance(value, torch.Tensor))
     return copy.deepcopy(module, {id(tensor): tensor.detach().cpu().clone() for tensor in held}).cpu()
-
-
-def _array(example: Any) -> np.ndarray:
-    try:
-        array = example.numpy(force=True) if isinstance(example, torch.Tensor) else np.asarray(example)
-    except (TypeError, ValueError, RuntimeError):
-        array = None
-    if array is None or array.dtype.name not in DTYPES or not hasattr(example, "dtype") or not array.size:
-        raise PinnionError(
-            f"An example must be a tensor or an array that is not empty, of one of {', '.join(DTYPES)}. Give one for "
-            "each input, as in from_torch(model, x, h), and wrap a model that takes anything else in a module."
-        )
-    return array.copy()
 
 
 def _tensors(arrays: Arrays) -> list[torch.Tensor]:
@@ -237,14 +222,18 @@ def _trained(parameters: dict[str, torch.Tensor]) -> set[str]:
 
 
 def _converted(
-    module: torch.nn.Module, examples: Arrays, dynamic: Sequence[Sequence[int]], names: list[str], outputs: list[str]
+    module: torch.nn.Module,
+    examples: Arrays,
+    dynamic: Sequence[Sequence[int]],
+    names: list[str],
+    outputs: list[str],
+    prefix: str,
 ) -> Function:
     try:
         with exporting.quietly():
             script, guards = traced(module, _tensors(examples))
-            script_graph, weights = prepared(script, "model.")
-            pairs = {name: torch.view_as_real(w) if w.is_complex() else w for name, w in weights.items()}
-            given = [*_tensors(examples), *pairs.values()]
+            script_graph, weights = prepared(script, f"model.{prefix}", _tensors(examples))
+            given = [*_tensors(examples), *weights.values()]
             slots = [f"pinnion_{n}_" for n in range(len(given))]
             model = exporting.from_script(
                 script_graph, dict(zip(slots, given, strict=True)), dict(zip(slots, dynamic, strict=False))
@@ -259,7 +248,7 @@ def _converted(
     graph = _named(read_graph(model, decimal=True), slots, list(weights))
     graph, guards = _guarded(graph, guards)
     require_supported(graph)
-    arrays = {name: tensor.numpy(force=True) for name, tensor in pairs.items() if name in graph.reads}
+    arrays = {name: tensor.numpy(force=True) for name, tensor in weights.items() if name in graph.reads}
     fixed = compiled_in(graph)
     graph = dataclasses.replace(graph, initializers={name: x for name, x in arrays.items() if name in fixed})
     inputs = [
@@ -267,7 +256,8 @@ def _converted(
         for name, x, axes in zip(names, examples, dynamic, strict=True)
     ]
     state = {name: x for name, x in arrays.items() if name not in fixed}
-    return Function(graph, inputs, outputs, state, _trained(dict(module.named_parameters())), _REMEDY, guards)
+    trained = {name.removeprefix(prefix) for name in _trained(dict(module.named_parameters()))}
+    return Function(graph, inputs, outputs, state, trained, _REMEDY, guards)
 
 
 def _named(graph: Graph, slots: Sequence[str], weights: Sequence[str]) -> Graph:

@@ -20,7 +20,9 @@ _LEARNT = {
 }
 _PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
 _MOVES = {"Cast", "Concat", "Expand", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
-_NAMED_AS_LEARNT = re.compile(r"(^|[./_])(weight|bias|biasadd|kernel|gamma|beta)($|[./_:])", re.IGNORECASE)
+_NAMED_AS_LEARNT = re.compile(
+    r"(^|[./_])(weight|bias|biasadd|kernel|gamma|beta|layer_normalization)($|[./_:])", re.IGNORECASE
+)
 
 
 def compiled_in(graph: Graph) -> set[str]:
@@ -49,15 +51,17 @@ def state_of(graph: Graph) -> tuple[dict[str, np.ndarray], set[str]]:
     }
     trained = _learnt(graph, arrays) | set(filter(_NAMED_AS_LEARNT.search, arrays))
     trained -= {name for node in graph.walk() if node.kind == "BatchNormalization" for name in node.inputs[3:]}
-    return {name: value for name, value in arrays.items() if value.ndim or name in trained}, trained
+    return {name: value for name, value in arrays.items() if value.size > 1 or name in trained}, trained
 
 
 def _learnt(graph: Graph, names: Iterable[str]) -> set[str]:
     holds = {name: {name} for name in names}  # the arrays of which a value is only a rearrangement
     products: set[str] = set()
     found: set[str] = set()
-    for node in graph.walk():
+    for node in [*graph.walk()] * 2:  # a loop's body comes before the loop, which passes it weights
         given = [holds.get(name, set()) for name in node.inputs]
+        for body in node.graphs:
+            holds |= zip(body.inputs, given, strict=False)
         if node.kind in _MOVES:
             holds |= dict.fromkeys(node.outputs, set().union(*given))
         if node.kind in _PRODUCTS or (node.kind in _MOVES and node.inputs[0] in products):

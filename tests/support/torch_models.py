@@ -1,5 +1,7 @@
 """The kinds of PyTorch model that people bring, each small, with the shapes of its inputs."""
 
+import warnings
+
 import torch
 from torch import nn
 from torch.nn import functional
@@ -139,3 +141,21 @@ def made(make, *arguments):
         if tensor.is_floating_point() and tensor.ndim == 1:
             tensor += 0.2 * torch.rand_like(tensor)
     return module
+
+
+def saved(module, route, folder, *examples):
+    """The path of a file in one of four forms. A .pt2 and an ONNX file get a dynamic batch."""
+    path = folder / f"model.{route if route in ('pt2', 'onnx') else 'pt'}"
+    with warnings.catch_warnings(action="ignore"):
+        if route == "script":
+            torch.jit.script(module).save(path)
+        elif route == "trace":
+            torch.jit.trace(module, examples, check_trace=False).save(path)
+        elif route == "pt2":
+            torch.export.save(
+                torch.export.export(module, examples, dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)), path
+            )
+        else:
+            names = {"input_names": ["x"], "dynamic_axes": {"x": [0]}, "keep_initializers_as_inputs": True}
+            torch.onnx.export(module, examples, path, dynamo=False, do_constant_folding=False, **names)
+    return path

@@ -53,6 +53,15 @@ def _scattered(x: Value, places: tuple[Value, ...], updates: Value, reduction: s
     return getattr(jnp.asarray(x).at[places], _SCATTERS[reduction])(updates)
 
 
+@operation("ReverseSequence")
+def _reverse_sequence(x: Value, lengths: Value, batch_axis: int = 1, time_axis: int = 0) -> Value:
+    if is_known(lengths) and (lengths == x.shape[time_axis]).all():
+        return jnp.flip(x, time_axis)
+    steps, lengths = jnp.arange(x.shape[time_axis], dtype=np.int32), jnp.asarray(lengths)[:, None]
+    places = jnp.where(steps < lengths, lengths - 1 - steps, steps)
+    return jnp.take_along_axis(x, jnp.expand_dims(places.T if batch_axis else places, range(2, x.ndim)), time_axis)
+
+
 @operation("OneHot", known="depth")
 def _one_hot(indices: Value, depth: Any, values: Value, axis: int = -1) -> Value:
     count, indices = int(np.ravel(depth)[0]), jnp.asarray(indices).astype(np.int32)
