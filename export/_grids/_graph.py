@@ -69,7 +69,7 @@ class _Slice(NamedTuple):
 
 
 class Trace:
-    """Of `function(state, inputs)`, which gives a dict. The graph takes the state and the inputs, each sorted by name."""
+    """Of `function(state, inputs)`, which gives a dict. The graph takes the state, then the inputs, each by name."""
 
     def __init__(self, function: Callable[..., Any], state: Mapping[str, Any], inputs: Mapping[str, Array]) -> None:
         shapes = {name: jax.ShapeDtypeStruct(array.shape, array.dtype) for name, array in inputs.items()}

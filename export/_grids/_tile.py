@@ -87,7 +87,7 @@ class Tiled:
         return node.eqn.primitive.bind(*operands, **params)
 
     def _pad(self, node: Node, x: Array, fill: Any) -> Array:
-        config, masks = [], []
+        config, masks = [], list[tuple[int, Number | None, Number]]()
         for dim, (old, new) in enumerate(zip(node.operands[0].shape, node.shapes[0], strict=True)):
             start, after, gap = node.sizes[3 * dim :][:3]
             low, gaps = self._number(start), self._room[gap]
@@ -117,7 +117,7 @@ def _index(x: Array, dim: int) -> np.ndarray:
     return np.arange(x.shape[dim], dtype=np.int32).reshape(-1, *[1] * (x.ndim - dim - 1))
 
 
-def _take(x: Any, index: Array, dim: int) -> Array:
+def _take(x: Any, index: Array | np.ndarray, dim: int) -> Array:
     return jnp.take(x, index, dim, mode="clip")
 
 

@@ -68,7 +68,7 @@ class _Answers:
         self.arrays: Slots = {}
 
     def grid(self, entry: Entry, examples: Mapping[str, np.ndarray], warn: bool) -> None:
-        """The tiles differ only in size. So the smallest has the search, and each other one vector, at other weights."""
+        """Tiles differ only in size. So the smallest has the search, and each other one vector, at other weights."""
         self._state[input_slot(WINDOW)] = np.ones((len(entry.axes), 2), np.int32)  # it ends within the tile
         first, *others = entry.staged
         found = self.entry(first, examples, warn)[0]

@@ -52,7 +52,7 @@ def test_from_python(artifact, sizes, threads):
 def test_out_may_be_an_input_and_weights_may_change(artifact):
     net, other = runtime.load(artifact), {name: -array for name, array in WEIGHTS.items()}
     net.set_state({f"params/{name}": array for name, array in other.items()})
-    (x, mask, scale), answers = case((1, 301, 150), other)
+    (x, mask, _), answers = case((1, 301, 150), other)
     out = {"fine": np.concatenate([x, x[:, :1]], 1), "coarse": np.zeros_like(answers["coarse"])}
     net(out["fine"][:, :2], np.asfortranarray(mask, float), 0.5, out=out)
     assert_same(out, answers)

@@ -160,7 +160,7 @@ static transfer plan_copy(const array *kind, const view *host, int64_t first, in
     int64_t offset = first * row, lines = 1;
     const field *f = host->points;
     if (f) {
-        int64_t i = first % f->counts[0], j = first / f->counts[0] % f->counts[1], k = first / f->counts[0] / f->counts[1];
+        int64_t i = first % f->counts[0], line = first / f->counts[0], j = line % f->counts[1], k = line / f->counts[1];
         offset = (i * f->strides[0] + j * f->strides[1] + k * f->strides[2]) * (1 + kind->pairs);
         lines = i ? 1 : least(rows / f->counts[0], f->counts[1] - j);
         rows = least(rows, f->counts[0] - i);

@@ -37,7 +37,7 @@ static bool rows_fit(const array *kind, const fortran_array *given, fortran_layo
     return true;
 }
 
-/* The `counts` of points are named only if they are what is wrong, since they may have been read from the wrong axes. */
+/* The `counts` of points are named only if they are what is wrong, since they may be from the wrong axes. */
 __attribute__((cold)) static int wrong_shape(handle *net, const entry *e, const array *kind, const fortran_array *given,
                                              fortran_layout layout, const int64_t *counts)
 {
@@ -45,14 +45,15 @@ __attribute__((cold)) static int wrong_shape(handle *net, const entry *e, const 
     bool fits = rows_fit(kind, given, layout);
     int64_t sizes[FIELD_AXES];
     for (int dim = 0; dim < own_axes(kind); dim++) sizes[own_axis(kind, layout, dim)] = kind->shape[dim];
-    for (int i = 0; i < point_axes(kind, layout); i++) sizes[first_point_axis(kind, layout) + i] = fits ? counts[i] : -1;
+    for (int i = 0; i < point_axes(kind, layout); i++)
+        sizes[first_point_axis(kind, layout) + i] = fits ? counts[i] : -1;
     for (int i = 0; i < own_axes(kind) + point_axes(kind, layout); i++) {
         sprintf(found + strlen(found), "%s%" PRId64, i ? ", " : "", given->shape[i]);
         sprintf(wanted + strlen(wanted), sizes[i] < 0 ? "%sn" : "%s%" PRId64, i ? ", " : "", sizes[i]);
     }
     layout.points_first = !layout.points_first;
     const char *hint = fits                             ? " Give every array the same number of points."
-                       : e->tiles                       ? " Its axes are Python's in reverse, or with points_first in order."
+                       : e->tiles                       ? " Without points_first, its axes are Python's in reverse."
                        : !rows_fit(kind, given, layout) ? ""
                        : layout.points_first            ? " For x(point, feature), pass points_first=.true."
                                                         : " For x(feature, point), leave out points_first.";
@@ -101,7 +102,8 @@ SPECIALISED int run_from_fortran(handle *net, runner *run, const entry *e, const
             int64_t count = given->shape[first + i], bytes = spacing(given, first + i, 0);
             int64_t stride = bytes >> __builtin_ctzll(width);
             fits &= count == counts[i], uneven |= bytes;
-            if (count != 1 && (!used || stride != f->strides[used - 1] * f->counts[used - 1])) f->strides[used++] = stride;
+            bool follows = used && stride == f->strides[used - 1] * f->counts[used - 1];
+            if (count != 1 && !follows) f->strides[used++] = stride;
             if (used) f->counts[used - 1] *= count;
         }
         if (!fits) return wrong_shape(net, e, kind, given, layout, counts);

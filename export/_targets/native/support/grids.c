@@ -68,7 +68,8 @@ static int64_t cut(const grid_axis *a, int64_t size, int64_t held, int64_t numbe
     if (spare <= 0 || held < a->fewest) return spare <= 0;
     int64_t seam = a->wraps ? held / 2 : 0, done = (seam ? seam : held) - a->trail, stride = held - a->lead - a->trail;
     int64_t tail = spare + seam + a->lead, ends = seam ? 1 : 2, first = done + (number - ends) * stride;
-    piece start = {0, 0, seam ? seam : END, 0, done}, end = {spare, seam, END, (tail > done ? tail : done) - spare, END};
+    piece start = {0, 0, seam ? seam : END, 0, done};
+    piece end = {spare, seam, END, (tail > done ? tail : done) - spare, END};
     int64_t shift = least(first - a->lead, spare);
     if (number < ends) *found = (span){seam ? 2 : 1, {number ? end : start, end}};
     else found->pieces[0] = (piece){shift, 0, END, first - shift, least(first + stride, tail) - shift};
