@@ -121,6 +121,17 @@ def build(tmp_path_factory, device):
     return run
 
 
+@pytest.fixture
+def few_tiles(monkeypatch):
+    """Builds compile the smallest tile of several rows, and a CPU's of one: for tests that are not about tiles."""
+    from pinnion.export._compile import tuning
+
+    def fewer(kind, family, *rest, tiles=tuning.tiles):
+        return tiles(kind, family, *rest)[: None if kind == "sum" else 2 if family == "cpu" else 1]
+
+    monkeypatch.setattr(tuning, "tiles", fewer)
+
+
 @pytest.fixture(scope="session")
 def example():
     """example("burgers") or example("column_rnn/model") imports that file of examples/."""

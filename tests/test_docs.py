@@ -11,6 +11,7 @@ import pytest
 from support import ROOT
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("[be]*/README.md"))]
+SOLVES = ("geometry.md", "pinns.md", "solving.md")  # their code is mostly long solves
 
 
 def python_of(page):
@@ -23,7 +24,11 @@ def python_of(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if python_of(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=[pytest.mark.exhaustive] * (page.name in SOLVES)) for page in PAGES if python_of(page)],
+    ids=lambda page: page.name,
+)
 def test_the_code_runs(page, tmp_path):
     script = tmp_path / f"page_{page.stem}.py"
     script.write_text(python_of(page))

@@ -54,7 +54,7 @@ def wait_for_training(process):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["supervised", "decay_by_adam", "decay_by_gauss_newton"])
-@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("threads", [pytest.param(1, marks=pytest.mark.exhaustive), 2])
 def test_a_run_in_pieces_has_the_bits_of_an_unbroken_one(fresh, name, threads):
     options = [*fresh(name), "--threads", threads]
     for steps in ["1", "+2", "11", "+69"]:
@@ -114,7 +114,9 @@ def test_a_time_limit_and_a_checkpoint_of_its_own(fresh):
     assert pinnion("predict", NET, "data.npz", *options[-2:]).out == pinnion("predict", UNBROKEN, "data.npz").out
 
 
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1", "SIGXCPU"])
+@pytest.mark.parametrize(
+    "name", ["SIGINT", *(pytest.param(name, marks=pytest.mark.slow) for name in ("SIGTERM", "SIGUSR1", "SIGXCPU"))]
+)
 def test_a_signal_saves_the_run(fresh, name):
     number = signal.Signals[name]
     fresh("decay_by_adam")

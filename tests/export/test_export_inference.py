@@ -34,6 +34,7 @@ class Normed(linen.Module):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("few_tiles")
 def test_a_linen_module_and_its_derivatives(build, device):
     variables = jax.jit(lambda: Normed().init(jax.random.key(0), normal(2, 3), False))()
     net = runtime.load(build(export.inference(Normed(), X, variables=variables, derivatives=True)), device=device)
@@ -50,6 +51,7 @@ def test_a_linen_module_and_its_derivatives(build, device):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("few_tiles")
 def test_derivatives_of_several_inputs_and_outputs_are_per_row(build, device):
     def step(u, kind, dt):
         return {"u": u + dt * u**2 * kind[..., None], "flux": dt * u[..., :, None] * u[..., None, :], "sign": kind > 1}

@@ -93,6 +93,7 @@ class Noisy(linen.Module):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["linen", "nnx"])
+@pytest.mark.usefixtures("few_tiles")
 def test_each_row_draws_fresh_noise_whatever_the_threads(build, device, kind):
     model, variables = (Noisy(), {"params": {"gain": np.float32(1)}}) if kind == "linen" else (nnx_model(dropout), None)
     dropped = lambda model, x, y: (model(x) == 0).mean(-1) + 0 * model(x).sum(-1)  # noqa: E731

@@ -8,8 +8,12 @@ from pinnion import runtime
 from support.legalise_gpu import assert_sound
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
-IN_CI = ("simple_rnn", "conv_mixer")
 MODELS = ["simple_rnn", "conv_mixer", "hyper_net", "ddim", "resnet"]
+
+
+def each_model(*in_ci):
+    cases = [pytest.param(name, marks=slow if name in in_ci else exhaustive) for name in MODELS]
+    return pytest.mark.parametrize("name", cases)
 
 
 def flax_steps(module, batches):
@@ -45,8 +49,7 @@ def assert_follows_flax(net, module, batches):
     return expected[0]["loss"]
 
 
-@slow
-@pytest.mark.parametrize("name", MODELS)
+@each_model("conv_mixer", "resnet")
 def test_it_follows_flax_and_learns(name, example, build, device):
     module, random = example(f"training/{name}"), np.random.default_rng(0)
     net = runtime.load(build(module.program, name), device=device)
@@ -58,7 +61,7 @@ def test_it_follows_flax_and_learns(name, example, build, device):
         assert np.mean([report[metric] for report in last]) > 0.95
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=slow if name in IN_CI else exhaustive) for name in MODELS])
+@each_model("simple_rnn")
 def test_it_follows_flax_on_the_stand_in(name, example, build, stand_in):
     module, random = example(f"training/{name}"), np.random.default_rng(0)
     net = runtime.load(build(module.program, name, ["cuda"]), device="cuda")

@@ -91,7 +91,10 @@ def test_the_vectors_catch_a_miscompile_beyond_a_threshold(build, monkeypatch):
         build(export.inference(model, {"x": export.rows(8)}), targets=["cpu:host"])
 
 
-@pytest.mark.parametrize(("target", "message"), [("cpu:host", "as 3 workers"), ("native", "where JAX gave")])
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [("cpu:host", "as 3 workers"), pytest.param("native", "where JAX gave", marks=pytest.mark.slow)],
+)
 def test_a_split_stage_is_checked_as_several_workers(build, monkeypatch, require, target, message):
     def whole_for_each(call):
         return {"total": call.state["params/w"] * (call.work[0] + 1)}, {}

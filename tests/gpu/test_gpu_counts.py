@@ -32,6 +32,7 @@ def assert_busy(counts):
 @pytest.mark.parametrize(
     ("name", "network"), [("poisson", None), pytest.param("heat", train.MLP(16, 3), marks=exhaustive)]
 )
+@pytest.mark.usefixtures("few_tiles")
 def test_a_gauss_newton_step(load, stand_in, example, name, network):
     program = train.program(example(name).problem, network=network)
     net, reference = load(program), InJax(program)
@@ -45,14 +46,9 @@ def test_a_gauss_newton_step(load, stand_in, example, name, network):
         net.set_state({"training/step": 10})  # the step in which the points move
 
 
-@slow
+@exhaustive
 @pytest.mark.parametrize(
-    ("name", "network"),
-    [
-        ("burgers", train.MLP(64, 4)),
-        pytest.param("heat", train.MLP(40, 3), marks=exhaustive),
-        pytest.param("burgers", train.MLP(160, 4), marks=exhaustive),
-    ],
+    ("name", "network"), [("burgers", train.MLP(64, 4)), ("heat", train.MLP(40, 3)), ("burgers", train.MLP(160, 4))]
 )
 def test_an_adam_step_inside_fit(load, stand_in, example, name, network):
     options = {"network": network, "optimizer": optax.adam(1e-3), "points": train.Random(2540), "dtype": "float32"}
@@ -67,7 +63,8 @@ def test_an_adam_step_inside_fit(load, stand_in, example, name, network):
     assert_busy(counts)
 
 
-@pytest.mark.parametrize("sizes", [(27, 128, 128, 128, 128, 3), pytest.param((61, 100, 37, 148), marks=slow)])
+@slow
+@pytest.mark.parametrize("sizes", [(27, 128, 128, 128, 128, 3), pytest.param((61, 100, 37, 148), marks=exhaustive)])
 def test_predict_on_the_device(load, stand_in, example, sizes):
     networks, random = example("real_networks"), np.random.default_rng(0)
     scales = (random.uniform(1, 2, size) for size in (sizes[0], sizes[0], sizes[-1], sizes[-1]))

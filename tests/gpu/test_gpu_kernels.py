@@ -10,7 +10,9 @@ from pinnion import export, runtime
 from support.kernel_cases import PRODUCTS, SCHEDULES, normal
 
 pytestmark = pytest.mark.filterwarnings("error:.*IREE's kernels")
-slow = pytest.mark.slow
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
+# The two makers share the code that plans kernels, so CI runs the other cases of that plan on one.
+cuda_in_ci = pytest.mark.parametrize("load", ["cuda", pytest.param("hip", marks=exhaustive)], indirect=True)
 
 
 @pytest.fixture(params=["cuda", pytest.param("hip", marks=slow)])
@@ -38,12 +40,14 @@ def test_matrix_products(load):
     check(load, PRODUCTS)
 
 
+@slow
 @pytest.mark.filterwarnings("ignore:The check vectors could miss")  # its loop gets no search
 def test_loops_copies_and_reductions(load):
     check(load, SCHEDULES)
 
 
 @slow
+@cuda_in_ci
 def test_work_too_large_for_one_block(load):
     def relax(u):
         def turn(carry):
@@ -73,6 +77,7 @@ def test_work_too_large_for_one_block(load):
         *(pytest.param(move, 2, marks=slow) for move in (jnp.transpose, lambda y: y[1:], lambda y: y[:, :1] + y)),
     ],
 )
+@cuda_in_ci
 def test_steps_share_a_launch_if_each_thread_needs_only_its_own_results(load, stand_in, move, launches):
     def function(x):
         y = jax.lax.optimization_barrier(2 * x)
@@ -87,6 +92,7 @@ def test_steps_share_a_launch_if_each_thread_needs_only_its_own_results(load, st
 
 @slow
 @pytest.mark.parametrize("seed", range(2))
+@cuda_in_ci
 def test_products_of_random_shapes(load, seed):
     random, cases = np.random.default_rng(seed), {}
     for _ in range(10):
@@ -99,6 +105,7 @@ def test_products_of_random_shapes(load, seed):
 
 
 @slow
+@cuda_in_ci
 def test_a_block_runs_a_whole_model_on_its_rows(load):
     w, v = normal((7, 33), (33, 33))
 
@@ -120,11 +127,13 @@ def test_a_block_runs_a_whole_model_on_its_rows(load):
 
 
 @pytest.mark.parametrize(
-    ("size", "dtype"),
+    ("load", "size", "dtype"),
     [
-        (70, "float64"),
-        *(pytest.param(*case, marks=slow) for case in [(5, "float32"), (64, "float64"), (333, "float32")]),
+        pytest.param(maker, size, dtype, marks=slow if size in in_ci else exhaustive)
+        for maker, in_ci in [("cuda", (5, 64, 333)), ("hip", (70,))]
+        for size, dtype in [(70, "float64"), (5, "float32"), (64, "float64"), (333, "float32")]
     ],
+    indirect=["load"],
 )
 def test_cholesky_and_its_solves(load, stand_in, size, dtype):
     def function(a, b):
@@ -155,6 +164,7 @@ def test_cholesky_and_its_solves(load, stand_in, size, dtype):
 
 
 @slow
+@cuda_in_ci
 def test_work_on_the_weights_is_done_once(load, stand_in):
     def model(weights, x):
         w, a, b = weights

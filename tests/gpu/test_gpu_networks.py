@@ -16,10 +16,15 @@ NETWORKS = {
     "column RNN": (lambda example: example("column_rnn/model").net, (60, 10), 9),
     "Lorenz-96": (lambda example: example("real_networks").ReluNetwork((1, 16, 16, 1)), (1,), 8),
 }
+IN_CI = ("pointwise", "column RNN")
 
 
-@pytest.mark.parametrize("name", NETWORKS)
-def test_a_network_and_its_derivatives(name, example, build, stand_in):
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name not in IN_CI)) for name in NETWORKS]
+)
+def test_a_network_and_its_derivatives(name, example, build, stand_in, request):
+    if name in IN_CI:
+        request.getfixturevalue("few_tiles")
     make, shape, rows = NETWORKS[name]
     model, x = make(example), np.random.default_rng(0).normal(size=(rows, *shape)).astype("float32")
     derivatives = name in ("pointwise", "eddy stress")

@@ -154,8 +154,8 @@ def assert_close(path, other, tolerance):
     ("name", "options", "tolerance"),
     [
         ("supervised", ["--data", "data.npz", "--batch-size", 33], 1e-6),
-        ("decay_by_adam", [], 1e-12),
-        ("decay_by_gauss_newton", [], 1e-7),  # its linear solve magnifies rounding
+        pytest.param("decay_by_adam", [], 1e-12, marks=pytest.mark.slow),
+        pytest.param("decay_by_gauss_newton", [], 1e-7, marks=pytest.mark.slow),  # its linear solve magnifies rounding
     ],
 )
 def test_two_ranks_match_one_and_one_of_them_reports(request, name, options, tolerance):

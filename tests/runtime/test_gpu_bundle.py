@@ -9,7 +9,7 @@ import pytest
 
 from support import ROOT
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("stand_in")]
+pytestmark = [pytest.mark.exhaustive, pytest.mark.usefixtures("stand_in")]
 
 
 def write(folder, *parts):
@@ -27,7 +27,6 @@ def run(folder, *arguments, **variables):
     return subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
 
 
-@pytest.mark.exhaustive
 def test_every_part_passes_and_agrees_with_jax_and_gives_no_times(tmp_path):
     done = run(write(tmp_path, "poisson", "burgers", "mlp", "trainer", "library"), PINNION_PEERS_ON_CPU="1")
     assert done.returncode == 0, done.stdout + done.stderr

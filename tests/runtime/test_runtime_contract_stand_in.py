@@ -5,7 +5,7 @@ from test_runtime_contract import *  # noqa: F403
 
 from pinnion import export
 
-pytestmark = pytest.mark.usefixtures("stand_in")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("stand_in")]
 
 
 @pytest.fixture(scope="module")
@@ -13,7 +13,7 @@ def where():
     return "cuda"
 
 
-@pytest.fixture(scope="module", params=["pinnion", pytest.param("iree", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["pinnion", pytest.param("iree", marks=pytest.mark.exhaustive)])
 def build(request, tmp_path_factory):
     def run(program, targets):
         return export.build(

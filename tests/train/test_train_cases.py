@@ -26,9 +26,12 @@ def error_of(case, solution):
 @pytest.mark.parametrize(
     "name",
     [
-        *(pytest.param(name, marks=slow) for name in ("cosine", "lotka_volterra", "bloch")),
-        *(pytest.param(name, marks=slow) for name in ("boundary_value", "poisson", "inverse")),
-        *(pytest.param(name, marks=exhaustive) for name in ("three_levels", "heat", "burgers", "schrodinger")),
+        pytest.param("cosine", marks=slow),
+        *(pytest.param(name, marks=exhaustive) for name in ("lotka_volterra", "bloch", "boundary_value", "poisson")),
+        *(
+            pytest.param(name, marks=exhaustive)
+            for name in ("three_levels", "heat", "burgers", "schrodinger", "inverse")
+        ),
     ],
 )
 def test_an_example_reaches_the_error_in_the_manual(example, device, name):
@@ -88,6 +91,7 @@ def test_the_examples_references_are_the_published_ones(example, shared_data):
         pytest.param("inverse", "problem", None, marks=exhaustive),
     ],
 )
+@pytest.mark.usefixtures("few_tiles")
 def test_a_case_compiles_for_every_target_and_follows_jax(example, build, stand_in, name, problem, options):
     case = example(name)
     given = {key: value for key, value in getattr(case, options or "", {}).items() if key not in ("steps", "callback")}

@@ -17,6 +17,7 @@ SINE = u(x).diff(x, 2) + sp.pi**2 * sp.sin(sp.pi * x)
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 
 
+@slow
 def test_the_estimate_follows_the_error_as_training_goes_on(device):
     with pytest.warns(UserWarning, match="may be wrong: its error is about .* Raise `steps`"):
         solution = train.solve(train.Problem([SINE], [u(0), u(1)], {x: (0, 1)}), steps=2, device=device)
@@ -128,10 +129,12 @@ FAULTS = {
 }
 
 
-LONGEST = ("no solution", "one field open", "no start", "no inflow")
+NOT_IN_CI = ("only slopes", "no solution", "one field open", "no start", "no inflow")
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=exhaustive if name in LONGEST else slow) for name in FAULTS])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=exhaustive if name in NOT_IN_CI else slow) for name in FAULTS]
+)
 def test_a_fault_in_the_problem_is_named(device, name):
     equations, conditions, unknowns, advice = FAULTS[name]
     domain = {x: (0, 1), t: (0, 0.1)} if equations[0].has(t) else {x: (0, 1)}

@@ -115,8 +115,12 @@ def test_a_mistake_is_named(message):
         MISTAKES[message]()
 
 
-@slow
-@pytest.mark.parametrize("name", [name for name in SHAPES if name != "plate"])
+IN_CI = ("mesh", "two_materials", "volterra", "delay")  # a mesh, a jump, an integral and a second site
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=slow if name in IN_CI else exhaustive) for name in SHAPES if name != "plate"]
+)
 def test_a_case_reaches_its_figure(device, name):
     """Those on shapes would train on to a far smaller error, so they are told when to stop."""
     case = SHAPES[name]()
@@ -165,11 +169,15 @@ def test_the_cylinder_has_the_published_drag(example, device):
 
 
 @slow
-@pytest.mark.parametrize("name", ["plate", pytest.param("cylinder", marks=exhaustive)])
-def test_a_shape_trains_from_c_and_on_the_stand_in_gpu(example, build, stand_in, name):
+@pytest.mark.parametrize(
+    ("name", "hip"),
+    [("plate", []), *(pytest.param(name, ["hip:gfx90a"], marks=exhaustive) for name in ("plate", "cylinder"))],
+)
+@pytest.mark.usefixtures("few_tiles")
+def test_a_shape_trains_from_c_and_on_the_stand_in_gpu(example, build, stand_in, name, hip):
     """The second step moves the points. The HIP code is only compiled."""
     program = train.program(example(name).problem, network=train.MLP(5, 1), points=train.Adaptive(48, every=1))
-    artifact = build(program, name, ["native", "cuda", "hip:gfx90a"])
+    artifact = build(program, name, ["native", "cuda", *hip])
     reference, net, host = InJax(program), runtime.load(artifact, device="cuda"), Host(artifact)
     for _ in range(3):
         expected, losses = reference.step()["loss"], np.zeros(16)

@@ -19,7 +19,7 @@ slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
     [
         pytest.param("growth_sympy", 1e-6, "slabs", marks=exhaustive),
         pytest.param("epidemic", 1e-6, "slabs", marks=exhaustive),
-        pytest.param("robertson", 1e-5, "slabs", marks=slow),
+        pytest.param("robertson", 1e-5, "slabs", marks=exhaustive),
         pytest.param("blasius", 1e-6, "continuation", marks=slow),
         pytest.param("far_guess", 1e-6, "new guesses", marks=slow),
         pytest.param("drained_layer", 1e-3, "points gathered at (0, 0)", marks=exhaustive),

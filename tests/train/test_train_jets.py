@@ -69,7 +69,7 @@ def test_closure_holds_every_lower_derivative():
     ("activation", "kind", "wanted", "sums"),
     [
         (jnp.tanh, float, [(0, 0), (0, 1), (2, 0), (3, 1)], {}),
-        pytest.param(jax.nn.sigmoid, float, [(2, 2)], {}, marks=pytest.mark.slow),
+        pytest.param(jax.nn.sigmoid, float, [(2, 2)], {}, marks=pytest.mark.exhaustive),
         (jax.nn.gelu, float, [(1, 0)], {"operator": OPERATOR}),
         pytest.param(jnp.tanh, complex, [(2, 1)], {}, marks=pytest.mark.slow),
         (split_tanh, complex, [], {"operator": OPERATOR}),
@@ -84,7 +84,8 @@ def test_push_matches_nested_jvp(activation, kind, wanted, sums):
         np.testing.assert_allclose(found[key], expected[key], rtol=1e-11, atol=1e-13)
 
 
-@pytest.mark.parametrize("kind", [float, pytest.param(complex, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [float, complex])
 def test_jacobian_rows_match_vjp_of_each_point(kind):
     layers, wanted, sums = weights(kind), [(1, 0)], {"operator": OPERATOR}
     results, jacobian = jets.push_with_jacobian(layers, jnp.tanh, channels(wanted, sums), wanted, sums)

@@ -26,6 +26,7 @@ def growth(device):
     return quietly(GROWTH, device=device)
 
 
+@slow
 def test_growth_from_a_trace_is_found_in_slabs(growth):
     assert growth.tried == ("slabs of t",) and growth.reason == "converged"
     assert growth.slabs[[0, -1]].tolist() == [0, 25] and np.ptp(np.diff(growth.slabs)) > 0.1
@@ -38,6 +39,7 @@ def test_growth_from_a_trace_is_found_in_slabs(growth):
 
 @slow
 @pytest.mark.parametrize("gpus", [(), pytest.param(("cuda", "hip"), marks=exhaustive)], ids=["cpu", "gpus"])
+@pytest.mark.usefixtures("few_tiles")
 def test_one_artifact_picks_the_slab_on_every_target(growth, tmp_path, stand_in, require, gpus):
     path = growth.build(tmp_path / "growth", targets=["cpu:host", *gpus, "native", "inline"], derivatives=True)
     ts = np.append(TS[:200], growth.slabs)[:, None]

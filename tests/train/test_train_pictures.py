@@ -213,6 +213,7 @@ def test_a_solution_is_read_back(solution, suffix, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error:.*outside the domain")
+@pytest.mark.usefixtures("few_tiles")
 def test_a_solution_and_its_artifact_give_the_same_masked_picture(solution, tmp_path):
     image, xs, ys = pixels(panels(solution.plot(tmp_path / "u.png"))["u"])
     np.testing.assert_array_equal(image.mask, np.hypot(xs, ys) < 0.3)

@@ -77,6 +77,7 @@ def test_a_solution_is_drawn(poisson, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("few_tiles")
 def test_a_built_solution_evaluates_and_is_drawn_with_no_jax(poisson, tmp_path):
     path = poisson[0].build(tmp_path / "poisson", targets=["cpu:host"])
     net = runtime.load(path)
@@ -115,7 +116,7 @@ def test_it_stops_when_there_is_no_more_to_gain(loss, outcome):
     assert next(((reason, step) for step in range(1, 9999) if (reason := watch(step, loss(step)))), None) == outcome
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_problem_in_si_units_trains_like_its_dimensionless_twin(device):
     def errors(length, seconds, cold, rise):
         mode = sp.sin(sp.pi * x / length / 2)
@@ -132,7 +133,7 @@ def test_a_problem_in_si_units_trains_like_its_dimensionless_twin(device):
     assert si < 2 * plain
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_fourth_order_beam_with_a_robin_end(device):
     w = u(x)
     ends = [u(0), w.diff(x).subs(x, 0), w.diff(x, 2).subs(x, 1), w.diff(x, 3).subs(x, 1) - 3 * u(1)]

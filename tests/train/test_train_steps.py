@@ -44,6 +44,7 @@ def weights(state):
     return np.concatenate([array.ravel() for name, array in sorted(state.items()) if name.startswith("params/")])
 
 
+@pytest.mark.slow
 def test_100_adam_steps_follow_jax(adam):
     reference, net = InJax(adam[0]), adam[1]()
     expected = [reference.step() for _ in range(100)]
@@ -53,6 +54,7 @@ def test_100_adam_steps_follow_jax(adam):
     assert not np.array_equal(net.state["training/points/interior"], adam[0].state["training/points/interior"])
 
 
+@pytest.mark.slow
 def test_bits_do_not_depend_on_how_steps_are_cut_into_calls(adam, tmp_path):
     whole, cut, resumed = adam[1](), adam[1](), adam[1]()
     whole.fit(90)
@@ -64,12 +66,14 @@ def test_bits_do_not_depend_on_how_steps_are_cut_into_calls(adam, tmp_path):
     np.testing.assert_equal(resumed.state, whole.state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [2, 3, 7])
 def test_threads_match_one_thread(adam, threads):
     alone, shared = adam[1](), adam[1](threads)
     assert shared.fit(50) == pytest.approx(alone.fit(50), rel=1e-9)
 
 
+@pytest.mark.slow
 def test_a_host_changes_weights_rate_and_points(adam):
     net = adam[1]()
     net.set_state({"optimizer/rate": 0.0})
@@ -81,6 +85,7 @@ def test_a_host_changes_weights_rate_and_points(adam):
     np.testing.assert_array_equal(weights(net.state), weights(adam[0].state))
 
 
+@pytest.mark.slow
 def test_a_term_that_is_not_finite_is_named(adam):
     net = adam[1]()
     net.set_state({"training/points/condition_2": net.state["training/points/condition_2"] * np.nan})

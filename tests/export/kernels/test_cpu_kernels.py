@@ -66,6 +66,7 @@ def test_loops_copies_and_reductions():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("few_tiles")
 def test_a_build_uses_them(example, build):
     """A build whose kernels fail to compile goes on with IREE's, and its answers would not show that."""
     for program in example("column_rnn/model").program, example("poisson").program:
@@ -99,7 +100,7 @@ def test_other_cpus_compile(cpu):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in (1, 2))])
 def test_products_of_random_shapes(seed):
     random, cases = np.random.default_rng(seed), {}
     for _ in range(12):

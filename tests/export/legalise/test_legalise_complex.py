@@ -64,7 +64,9 @@ def test_indexing_products_and_control_flow(device):
     assert_as_jax(program, normal(2, 4, 3), np.int32([0, 7, 2, 2]), device=device, roundings=128)
 
 
-@pytest.mark.parametrize("size", [64, *(pytest.param(size, marks=pytest.mark.slow) for size in (2, 4096))])
+@pytest.mark.parametrize(
+    "size", [64, pytest.param(2, marks=pytest.mark.exhaustive), pytest.param(4096, marks=pytest.mark.slow)]
+)
 def test_fourier_transforms_of_a_power_of_two(device, size):
     parts = normal(2, 3, size, dtype="float64")
     z = parts[0] + 1j * parts[1]

@@ -17,9 +17,18 @@ MISWIRED = [35, 94]  # graphs that IREE gets wrong when it fuses values that hav
 HARD = [57]  # a product whose columns are all the same
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=pytest.mark.slow if seed > 2 else ()) for seed in sorted({*SEEDS, *FOUND})]
-)
+def seeds(*faults):
+    """CI has the first few, and each that has shown a fault."""
+
+    def marks(seed):
+        return [pytest.mark.slow] * (seed > 0) + [pytest.mark.exhaustive] * (seed > 3 and seed not in faults)
+
+    return pytest.mark.parametrize(
+        "seed", [pytest.param(seed, marks=marks(seed)) for seed in sorted({*SEEDS, *faults})]
+    )
+
+
+@seeds(*FOUND)
 def test_a_random_program(seed, build, device):
     function, (x, i), layers = program(seed)
     precision = np.finfo(x.dtype)
@@ -36,10 +45,7 @@ def test_a_random_program(seed, build, device):
         np.testing.assert_allclose(got[name], value, rtol=0, atol=tolerance, err_msg=f"{name} of {x.dtype} {layers}")
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [pytest.param(seed, marks=pytest.mark.slow if seed > 2 else ()) for seed in sorted({*SEEDS, *MISWIRED, *HARD})],
-)
+@seeds(*MISWIRED, *HARD)
 def test_a_random_graph(seed, device):
     """On pinnion's kernels, with no others to fall back on."""
     function, arguments = graph_programs.program(seed)

@@ -117,6 +117,7 @@ def test_a_transform_of_inner_axes_stores_no_terms_of_its_sums(monkeypatch, tmp_
 
 
 @SLOW
+@pytest.mark.usefixtures("few_tiles")
 def test_native_and_inline_code_transform_rows(build, require):
     def spectra(x):
         return {

@@ -12,6 +12,7 @@ from pinnion.runtime import PinnionError
 from support.legalise_compare import assert_as_jax, normal
 from support.legalise_gpu import assert_sound
 
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 TARGETS = ["cuda:sm_80", "hip:gfx90a", "hip:gfx942", "hip:gfx1100"]
 
 
@@ -49,6 +50,14 @@ def pinn(dtype, optimizer=None):
 
 
 QUICK = {(closure, "complex64", "hip:gfx942"), (closure, "float64", "cuda:sm_80")}
+SLOW = {  # with those, each target's matrix units, and each model and each type
+    *((closure, "float32", target) for target in TARGETS),
+    (closure, "float64", "hip:gfx90a"),
+    (rnn, "complex64", "cuda:sm_80"),
+    (rnn, "float64", "hip:gfx1100"),
+    (pinn, "float32", "cuda:sm_80"),
+    (rnn, "complex64", "hip:gfx90a"),
+}
 COMPLEX = {closure: "complex64", rnn: "complex64", pinn: "complex128"}
 CASES = [
     (model, dtype, target)
@@ -60,7 +69,7 @@ CASES = [
 
 @pytest.mark.parametrize(
     ("model", "dtype", "target"),
-    [pytest.param(*case, marks=[] if case in QUICK else pytest.mark.slow) for case in CASES],
+    [pytest.param(*case, marks=[] if case in QUICK else slow if case in SLOW else exhaustive) for case in CASES],
 )
 def test_it_compiles_at_full_precision(model, dtype, target, tmp_path, require):
     require("readelf")
@@ -76,7 +85,8 @@ def test_irees_kernels_compile_at_full_precision(model, dtype, target, tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["cuda:sm_80", "hip:gfx90a"])
+@pytest.mark.parametrize("target", ["cuda:sm_80", pytest.param("hip:gfx90a", marks=exhaustive)])
+@pytest.mark.usefixtures("few_tiles")
 def test_gauss_newton_compiles_with_its_cholesky(target, tmp_path):
     assert_sound(pinn("float64", train.GaussNewton()), target, tmp_path)
 

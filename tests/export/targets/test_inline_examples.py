@@ -62,7 +62,7 @@ def test_own_kernel_compiles_for_gpus(make, goal, compiler, architecture, requir
         )
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_hybrid_solver_learns_its_closure_through_the_solver(example, device, tmp_path):
     untrained, trained = example("hybrid_solver").main(
         "cpu" if device == "vulkan" else device.partition(":")[0], tmp_path

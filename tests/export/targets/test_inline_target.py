@@ -201,6 +201,7 @@ def test_fixed_inputs_are_passed_whole(build, require, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("few_tiles")
 def test_one_program_uses_both_inline_and_native(build, require, tmp_path):
     program = export.inference(varied, {"x": export.rows(3)}, variables=WEIGHTS, derivatives=True)
     artifact = export.rebuild(build(program, "both", ["native"]), ["inline"])

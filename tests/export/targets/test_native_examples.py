@@ -55,7 +55,7 @@ def number(label, printed):
     return float(re.findall(rf"{label} +(-?[\d.]+(?:[eE]-?\+?\d+)?)", printed)[-1])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_hybrid_lorenz96_model_beats_simpler_closures(make, tmp_path):
     printed = make("lorenz96", "gfortran")
     assert number("network", printed) < 0.8 * number("linear closure", printed) < number("no closure", printed)
@@ -115,7 +115,7 @@ def test_published_networks_give_their_published_outputs(name, example, build, s
     np.testing.assert_allclose(net.evaluate("predict", x)["y"], np.atleast_2d(y), atol=1e-5 * np.abs(y).max())
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_benchmark_runs_and_its_methods_agree(tmp_path, require):
     require("gfortran")
     printed = run(sys.executable, ROOT / "benchmarks/fortran.py", folder=tmp_path)

@@ -32,23 +32,26 @@ def test_the_convection_network_gives_its_published_output(example, build, share
         np.testing.assert_allclose(found, np.tile(y, (3, 1)), atol=1e-5 * np.abs(y).max())
 
 
-def test_a_pinn_follows_its_cpu_run_through_every_optimiser(build, tmp_path):
+@pytest.mark.parametrize("target", ["cuda", pytest.param("hip:gfx90a", marks=pytest.mark.exhaustive)])
+@pytest.mark.usefixtures("few_tiles")
+def test_a_pinn_follows_its_cpu_run_through_every_optimiser(build, tmp_path, target):
     problem = train.ODE(lambda u, t: 1j * u, 1 + 0j, (0, 1))
     optimizer = [(optax.adam(1e-2), 12), (train.LBFGS(), 3), train.GaussNewton()]
     program = train.program(problem, network=train.MLP(6, 1), optimizer=optimizer, points=train.Adaptive(32))
-    artifact, t = build(program, targets=["cpu:host", *TARGETS]), np.linspace(0, 1, 9)
-    for maker in MAKERS:
-        python, net = runtime.load(artifact), GpuHost(artifact, device=maker)
-        losses = np.zeros(len(net.manifest.entries["step"].reports))
-        for step in range(30):
-            net.step(losses)
-            np.testing.assert_allclose(losses, list(python.step().values()), rtol=1e-5)
-            if step == 13:  # the step count decides which optimiser is next
-                python.save(tmp_path / "midway")
-                (net := GpuHost(artifact, device=maker)).restore(tmp_path / "midway")
-        np.testing.assert_allclose(net.evaluate("predict", t[:, None])["y"], np.exp(1j * t), atol=1e-3)
+    artifact, t = build(program, targets=["cpu:host", "native", target]), np.linspace(0, 1, 9)
+    maker = target.partition(":")[0]
+    python, net = runtime.load(artifact), GpuHost(artifact, device=maker)
+    losses = np.zeros(len(net.manifest.entries["step"].reports))
+    for step in range(30):
+        net.step(losses)
+        np.testing.assert_allclose(losses, list(python.step().values()), rtol=1e-5)
+        if step == 13:  # the step count decides which optimiser is next
+            python.save(tmp_path / "midway")
+            (net := GpuHost(artifact, device=maker)).restore(tmp_path / "midway")
+    np.testing.assert_allclose(net.evaluate("predict", t[:, None])["y"], np.exp(1j * t), atol=1e-3)
 
 
+@pytest.mark.usefixtures("few_tiles")
 def test_every_type_in_any_layout(build):
     artifact, random = build(export.inference(mixed, MIXED), targets=TARGETS), np.random.default_rng(0)
     z = random.normal(size=(2, 21, 2)).astype("float32").view("complex64")[..., 0].T
@@ -102,7 +105,10 @@ def with_dropout_and_statistics():
     return export.training(model, lambda model, x, y: ((model(x) - y) ** 2).mean(), optax.sgd(0.1), *shapes)
 
 
-@pytest.mark.parametrize(("make", "kernels"), [(learner, "iree"), (with_dropout_and_statistics, "pinnion")])
+@pytest.mark.parametrize(
+    ("make", "kernels"),
+    [pytest.param(learner, "iree", marks=pytest.mark.exhaustive), (with_dropout_and_statistics, "pinnion")],
+)
 def test_training_follows_the_cpu(tmp_path, make, kernels):
     artifact = export.build(make(), tmp_path / "net", targets=TARGETS[:2], kernels=kernels)
     cpu, gpu = Host(artifact), GpuHost(artifact)
@@ -115,6 +121,7 @@ def test_training_follows_the_cpu(tmp_path, make, kernels):
     np.testing.assert_allclose(*(host.evaluate("predict", x)["y"] for host in (gpu, cpu)), atol=1e-5)
 
 
+@pytest.mark.usefixtures("few_tiles")
 def test_gfortran_hands_the_device_addresses_to_the_examples_calls(build, tmp_path, require):
     """It ignores `use_device` for a variable of the enclosing program, and on the host nothing shows that."""
     native = build(export.inference(jnp.tanh, {"x": export.rows()}), "closure", ["native", "cuda"]) / "native"

@@ -215,6 +215,7 @@ def test_without_a_compiler_the_error_says_what_to_install(build, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", [export.rows, lambda *shape: export.fixed(300, *shape)])
+@pytest.mark.usefixtures("few_tiles")
 def test_statistics_and_random_streams_move_as_in_python(build, shape):
     rngs = nnx.Rngs(0)
     normalise = [] if shape(5).rows else [nnx.BatchNorm(4, rngs=rngs)]
@@ -235,6 +236,7 @@ def test_statistics_and_random_streams_move_as_in_python(build, shape):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("few_tiles")
 def test_a_pinn_changes_optimiser_and_points_as_in_python(build):
     problem = train.ODE(lambda u, t: 1j * u, 1 + 0j, (0, 1))
     optimizer = [(optax.adam(1e-2), 12), (train.LBFGS(), 3), train.GaussNewton()]

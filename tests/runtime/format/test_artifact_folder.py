@@ -193,7 +193,16 @@ def test_at_every_moment_of_an_export_one_whole_artifact_is_there(at_each_file_o
         assert os.listdir(gap) == ["net"] and which_is(gap / "net") == "old"
 
 
-@pytest.mark.parametrize("moment", [12, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 5, 20, 28, 36))])
+@pytest.mark.parametrize(
+    "moment",
+    [
+        12,
+        *(
+            pytest.param(n, marks=pytest.mark.slow if n in (5, 28) else pytest.mark.exhaustive)
+            for n in (1, 5, 20, 28, 36)
+        ),
+    ],
+)
 def test_kill_9_of_an_export(moment):
     export_again = ["export", SCRIPT, "-o", NET, "--target", *HOST, "--overwrite"]
     run(sys.executable, "-c", KILLED, moment, *export_again, code=-signal.SIGKILL)
