@@ -25,6 +25,7 @@ PARTS = {  # each is a function of this module, which yields rows
     "heat": "steps",
     "real": "networks",
     "double": "networks",
+    "imported": "imported",
     "start": "networks",
     "linear": "networks",
 }

@@ -22,11 +22,13 @@ from pinnion.export._kernels.expressions import (
     Reduce,
     Store,
     ordered,
+    row_major,
 )
 from pinnion.export._kernels.sums import can_split, in_parts
 from pinnion.export._kernels.writer import Position, Writer
 
 _BLOCK_BYTES = 192 * 1024  # of a product's left operand: well within a level 2 cache
+_FILTER_BYTES = 224 * 1024  # of a convolution's weights: the same
 _LONGEST_EPILOGUE = 16  # operations; more are not worth a copy for each register
 _WORTH_MORE_CODE = 16384  # elements
 _LONGEST_SUM = 4096  # terms; only beyond this can the order of a sum depend on how many there are beside it
@@ -94,23 +96,31 @@ class _Reduction:
     def __init__(self, loops: Loops, nest: Nest, reduce: Reduce) -> None:
         self.loops, self.out, self.nest, self.reduce = loops, loops.out, nest, reduce
         self.outer, self.inner = nest.merged(nest.sizes), nest.merged(reduce.sizes)
-        self.depth_counter, self.depth = list(self.inner.items())[-1]
         body = ordered([reduce.update])
         self.lanes = loops.lanes(body)
         loads = [node for node in body if isinstance(node, Load) and node.counters & set(reduce.sizes)]
         self.along, self.rows = self._counters(loads)
         self.columns, self.row_count = self.outer.pop(self.along, 1), self.outer.pop(self.rows, 1)
         gathered = any(load.address.stride(self.along) not in (0, 1) for load in loads)
-        self.height, self.width = self._tile_shape(gathered)
+        product = len(loads) == 2 and set(loads) == set(reduce.factors) and not any(f.address.nodes for f in loads)
+        factors = sorted(loads, key=lambda load: self.along in load.counters)
+        slides = product and len(self.inner) > 1 and not factors[1].counters & {self.rows, *self.outer}
+        if slides:  # the terms come in the order in which the image has them, whatever the weights' layout
+            strides = dict(factors[0].address.terms)
+            self.inner = dict(sorted(self.inner.items(), key=lambda item: -abs(strides.get(item[0], 0))))
+        self.depth_counter, self.depth = next(iter(self.inner.items()))
+        self.height, self.width = self._tile_shape(gathered, slides)
 
+        self.places: dict[str, int] = {}  # those of the outer loops that run within a panel's
         self.panel: tuple[Load, Buffer] | None = None  # the right operand, if it is copied, and where to
         self.block: tuple[Load, Buffer] | None = None  # the left
         self.depth_step, self.row_step = self.depth, self.row_count
         self.sums = next((s for s in nest.stores if s.buffer.type == reduce.type and not nest.in_place), None)
         self.symmetric = False
-        product = len(loads) == 2 and set(loads) == set(reduce.factors) and len(self.inner) == 1
-        if product and self.row_count >= 2 * self.height and all(not load.address.nodes for load in loads):
-            self._block(*sorted(loads, key=lambda load: self.along in load.counters))
+        if slides:
+            self._slide(factors[1])
+        elif product and len(self.inner) == 1 and self.row_count >= 2 * self.height:
+            self._block(*factors)
         self.epilogue = ordered((store.value for store in nest.stores), [reduce])
         if self.depth_step == self.depth and not self.symmetric and _work(self.epilogue) <= _LONGEST_EPILOGUE:
             self.sums = None
@@ -131,7 +141,7 @@ class _Reduction:
         along = min(reversed(self.outer), key=cost, default="")
         return along, rows(along)
 
-    def _tile_shape(self, gathered: bool) -> tuple[int, int]:
+    def _tile_shape(self, gathered: bool, slides: bool) -> tuple[int, int]:
         registers, vectors = self.loops.machine.registers, math.ceil(self.columns / self.lanes)
         if not self.reduce.factors:
             return 1, self.lanes * (1 if gathered else 4)
@@ -141,12 +151,26 @@ class _Reduction:
         def cost(shape: tuple[int, int]) -> float:
             tiles = [(m * n, r, v) for r, m in _cut(self.row_count, shape[0]) for v, n in _cut(vectors, shape[1])]
             # A step takes as long as its multiplications, its loads or the latency of one; each variant is more code.
-            cycles = sum(count * (max(r * v, 1.2 * (r + v), 8) + 0.1 * (r + v)) for count, r, v in tiles)
+            cycles = sum(
+                count * (max(r * v, 1.2 * (r + v), 10 if slides else 8) + 0.1 * (r + v)) for count, r, v in tiles
+            )
             return cycles * (1 + 0.01 * len(tiles))
 
-        shapes = [(r, v) for r in range(1, 13) for v in range(1, 9) if r * v + min(r, v) + 1 <= registers]
+        shapes = [
+            (r, v) for r in range(1, 13) for v in range(1, 3 if slides else 9) if r * v + min(r, v) + 1 <= registers
+        ]
         height, across = min((s for s in shapes if s[0] <= self.row_count and s[1] <= vectors), key=cost)
         return height, across * self.lanes
+
+    def _slide(self, weights: Load) -> None:
+        """A convolution. Each panel of its weights stays in the level 2 cache while it passes over the whole image."""
+        layer = self.nest.terms // self.depth * self.width  # elements, for each step of the depth
+        steps = _FILTER_BYTES // (layer * BYTES[weights.type])
+        fits = steps >= self.depth or (steps and self.sums)
+        if fits and self.along in weights.counters and self.nest.results >= 4 * self.height * self.columns:
+            self.depth_step = math.ceil(self.depth / math.ceil(self.depth / steps))
+            self.panel = weights, self.loops.kernel.allocate(self.depth_step * layer, weights.type)
+            self.places, self.outer = self.outer, {}
 
     def _block(self, left: Load, right: Load) -> None:
         """Chooses the blocks and copies for `left[row, depth] * right[depth, column]`."""
@@ -205,14 +229,15 @@ class _Reduction:
                         if self.symmetric:  # only the tiles that reach the diagonal or lie below it
                             first = out.integer("maxsi", top, out.integer("divui", left, height) * height)
                         for _ in out.loop(left, bottom + height, 2 * self.row_count) if self.symmetric else [None]:
-                            tile = at.giving(self._copy_panel(at, depths, left, width))
-                            for row in out.loop(first, bottom, height):
-                                cells = self._cells(tile.giving(block(row)), row, height, left, width)
-                                self._tile(cells, depths, initial, stores)
-                            if whole < self.row_count:  # the last few rows go with the last block
-                                for _ in out.loop(whole, bottom + 1):
-                                    cells = self._cells(tile, Affine(whole), self.row_count - whole, left, width)
+                            panel = at.giving(self._copy_panel(at, depths, left, width))
+                            for tile in map(panel.at, out.loops(self.places)):
+                                for row in out.loop(first, bottom, height):
+                                    cells = self._cells(tile.giving(block(row)), row, height, left, width)
                                     self._tile(cells, depths, initial, stores)
+                                if whole < self.row_count:  # the last few rows go with the last block
+                                    for _ in out.loop(whole, bottom + 1):
+                                        cells = self._cells(tile, Affine(whole), self.row_count - whole, left, width)
+                                        self._tile(cells, depths, initial, stores)
 
     def _end(self, start: Affine, step: int, size: int) -> Affine:
         if step >= size:
@@ -262,10 +287,13 @@ class _Reduction:
         if self.panel is None:
             return {}
         load, buffer = self.panel
-        address = (Affine.of(self.depth_counter) - depths[0]) * self.width + Affine.of(self.along) - left
+        others = {name: size for name, size in self.inner.items() if name != self.depth_counter}
+        index = Affine.of(self.depth_counter) - depths[0], *map(Affine.of, others), Affine.of(self.along) - left
+        address = row_major([self.depth_step, *others.values(), self.width], index)
         for depth in self.out.loop(*depths):
-            for cell in self._cells(at.at({self.depth_counter: depth}), Affine(), 1, left, width):
-                self.loops.finish([Store(buffer, address, load)], cell)
+            for counters in self.out.loops(others):
+                for cell in self._cells(at.at({self.depth_counter: depth, **counters}), Affine(), 1, left, width):
+                    self.loops.finish([Store(buffer, address, load)], cell)
         return {load: Load(load.type, buffer, address)}
 
     def _copy_block(

@@ -61,6 +61,21 @@ def test_matrix_products():
     check(PRODUCTS)
 
 
+def test_convolutions():
+    def conv(*layouts, **options):
+        return lambda x, w: jax.lax.conv_general_dilated(x, w, (1, 2), "SAME", dimension_numbers=layouts, **options)
+
+    first, last = ("NCHW", "OIHW", "NCHW"), ("NHWC", "HWIO", "NHWC")
+    check(
+        {
+            "channels first": (conv(*first, rhs_dilation=(2, 1)), normal((2, 5, 9, 27), (21, 5, 3, 2))),
+            "weights in blocks": (conv(*last), normal((1, 7, 17, 300), (5, 3, 300, 19), dtype="float64")),
+            "groups": (conv(*first, feature_group_count=2), normal((1, 6, 8, 30), (18, 3, 3, 3))),
+            "one channel": (conv(*last), normal((3, 9, 41, 4), (3, 3, 4, 1))),
+        }
+    )
+
+
 def test_loops_copies_and_reductions():
     check(SCHEDULES)
 
