@@ -98,7 +98,7 @@ def _product(matrix: np.ndarray, x: Array, parts: int = 2) -> Array:
 def _times(factors: np.ndarray, x: Array) -> Array:
     """`x` times a complex constant for each position."""
     real = _as_real(factors, x)[:, :, None, :, None]
-    return sum(real[:, part] * x[part] for part in range(len(x)))
+    return x[0] * real[:, 0] + x[1] * real[:, 1] if len(x) == 2 else x[0] * real[:, 0]
 
 
 def _as_real(factors: np.ndarray, x: Array) -> np.ndarray:
