@@ -51,7 +51,7 @@ class ModelFile:
             name = next(iter(inputs))
             raise PinnionError(
                 f"{error}\nThe inputs were {', '.join(f'{key}: {array}' for key, array in inputs.items())}. To declare "
-                f"others, give their sizes, as in --input {name}=n,60,4 for rows or --input {name}=1,60,4 for one shape."
+                f"others, give their sizes, as in --input {name}=n,60,4 for rows or --input {name}=1,60,4 for one size."
             ) from error
 
 

@@ -11,12 +11,15 @@ import numpy as np
 from pinnion.export.program.jaxprs import quick_options
 from pinnion.runtime import PinnionError
 
-from .function import Function
+from .extras import first_line
+from .function import Function, Input
 
 Framework = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 
 _TOLERANCES = {2: 2e-2, 4: 2e-4, 8: 1e-6}  # by a float's bytes, as a share of an output's largest value
 _FULL_DOUBLE = 1e-11
+# Sizes to try for a dynamic first axis, and for any other, until the model takes them.
+_SIZES = (3, 32), (3, 64), (3, 3), (1, 32), (2, 96), (1, 128), (1, 224), (1, 256), (1, 1)
 
 
 class Mismatch(PinnionError):
@@ -36,6 +39,32 @@ def made_up(shape: Sequence[int], dtype: np.dtype, seed: int, example: np.ndarra
         return np.asarray(rng.random(shape) < 0.8 if seed % 2 == 0 else np.ones(shape), dtype)
     real, imaginary = rng.uniform(0.25, 1, (2, *shape)) if seed % 2 else rng.normal(size=(2, *shape))
     return np.asarray(real + 1j * imaginary if dtype.kind == "c" else real, dtype)
+
+
+def all_made_up(shapes: Sequence[Sequence[int]], inputs: Sequence[Input], seed: int) -> list[np.ndarray]:
+    return [
+        made_up(shape, each.dtype, seed + 2 * n) for n, (shape, each) in enumerate(zip(shapes, inputs, strict=True))
+    ]
+
+
+def runnable_shapes(inputs: Sequence[Input], framework: Framework, name: str) -> list[tuple[int, ...]]:
+    """Sizes for the dynamic axes, at which the framework runs the model."""
+    tried = dict.fromkeys(
+        tuple(tuple(size or (other if axis else first) for axis, size in enumerate(each.shape)) for each in inputs)
+        for first, other in _SIZES
+    )
+
+    for shapes in tried:
+        if attempt(framework, all_made_up(shapes, inputs, 1)) is not None:
+            return list(shapes)
+    try:
+        framework(all_made_up(shapes := next(iter(tried)), inputs, 1))
+    except Exception as error:
+        raise PinnionError(
+            f"{name} cannot run the model on inputs of shape {' and '.join(map(str, shapes))}, nor at other sizes: "
+            f"{first_line(error)}. Export it again with fixed sizes on all axes but the first."
+        ) from error
+    return list(shapes)
 
 
 def compare(function: Function, framework: Framework, name: str, trials: Sequence[Sequence[np.ndarray]]) -> None:

@@ -66,7 +66,7 @@ def inputs_of(program: torch.export.ExportedProgram) -> list[Input]:
 
 
 class Conditions:
-    """What the program requires of its inputs' dynamic sizes. The batch's are left to the proof that rows do not mix."""
+    """What the program requires of its inputs' dynamic sizes. The batch is left to the proof of its rows."""
 
     def __init__(self, program: torch.export.ExportedProgram) -> None:
         self._names = list(_placeholders(program))

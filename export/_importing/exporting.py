@@ -92,6 +92,8 @@ def _passed_through(name: str) -> Callable[..., Any]:
         while inputs[-1].node().mustBeNone():
             inputs.pop()
         result, like = g.op(PREFIX + name, *inputs, **text), arguments[0].type()
+        if name.endswith("freq"):
+            return result
         if isinstance(like, torch.TensorType) and like.dtype() is not None:
             kind = torch.TensorType.get().with_dtype(like.dtype())
             result.setType(
@@ -119,6 +121,8 @@ def _sizes(name: str, sizes: list[int | None], arguments: Sequence[Any]) -> list
             return [None] * (len(sizes) - 1 + (len(parts[0]) if parts else nodes[1].inputsSize()))
         case "view_as_complex", _:
             return sizes[:-1]
+        case "vdot", _:
+            return []
         case "view_as_real", _:
             return [*sizes, 2]
         case _ if not name.endswith(("_norm", "_scatter")):

@@ -14,7 +14,8 @@ _PACKAGES = {"onnx": ("onnx", "onnxruntime"), "torch": ("torch", "onnx")}
 def require_extra(extra: str) -> None:
     if missing := [package for package in _PACKAGES[extra] if not importlib.util.find_spec(package)]:
         raise PinnionError(
-            f"Importing this model needs {' and '.join(missing)}. Run this in pinnion's checkout: pip install '.[{extra}]'"
+            f"Importing this model needs {' and '.join(missing)}. "
+            f"Run this in pinnion's checkout: pip install '.[{extra}]'"
         )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,16 +13,15 @@ import numpy as np
 from pinnion.runtime import PinnionError
 from pinnion.runtime.format.manifest import DTYPES
 
-from .comparison import Framework, attempt, compare, made_up
+from .comparison import Framework, all_made_up, compare, runnable_shapes
 from .extras import existing, first_line, require_extra
 from .function import Function, Input, declarations
-from .graph import read_graph
+from .graph import Graph, read_graph
 from .interpreter import require_supported
 from .model import Imported, usable_names
 from .weights import state_of
 
-# Sizes to try for a dynamic first axis, and for any other, until the model takes them.
-_SIZES = (3, 32), (3, 64), (3, 3), (1, 32), (2, 96), (1, 128), (1, 224), (1, 256), (1, 1)
+_TOO_NEW = re.compile("unsupported model IR version|official support", re.IGNORECASE)  # as ONNX Runtime says it
 _REMEDY = "Declare sizes that the file takes, or export it again with those axes dynamic"
 
 
@@ -33,32 +33,19 @@ def from_onnx(path: str | os.PathLike[str]) -> Imported:
     """
     require_extra("onnx")
     path = existing(path, "the path of an ONNX file")
-    model = _load(path)
-    function = function_of(model, _REMEDY)
+    model, graph = _load(path)
+    require_supported(graph)
+    weights, trained = state_of(graph)
+    function = Function(graph, _inputs(model, graph.inputs), usable_names(graph.outputs), weights, trained, _REMEDY)
     framework, name = _framework(model, path, function.graph.inputs)
     shapes = runnable_shapes(function.inputs, framework, name)
-    trials = [
-        [
-            made_up(shape, each.dtype, seed + 2 * n)
-            for n, (shape, each) in enumerate(zip(shapes, function.inputs, strict=True))
-        ]
-        for seed in range(2)
-    ]
+    trials = [all_made_up(shapes, function.inputs, seed) for seed in range(2)]
     compare(function, framework, name, trials)
     function.learn_squeezing(trials[0])
     return Imported(function, declarations(function.inputs))
 
 
-def function_of(model: Any, remedy: str) -> Function:
-    graph = read_graph(model)
-    require_supported(graph)
-    if not graph.inputs:
-        raise PinnionError("The model has no inputs. Export it again, with an example of them.")
-    weights, trained = state_of(graph)
-    return Function(graph, inputs_of(model, graph.inputs), usable_names(graph.outputs), weights, trained, remedy)
-
-
-def inputs_of(model: Any, names: Sequence[str]) -> list[Input]:
+def _inputs(model: Any, names: Sequence[str]) -> list[Input]:
     from onnx import helper
 
     types, found = {value.name: value.type.tensor_type for value in model.graph.input}, []
@@ -74,30 +61,8 @@ def inputs_of(model: Any, names: Sequence[str]) -> list[Input]:
     return found
 
 
-def runnable_shapes(inputs: Sequence[Input], framework: Framework, name: str) -> list[tuple[int, ...]]:
-    """Sizes for the dynamic axes, at which the framework runs the model."""
-    tried = dict.fromkeys(
-        tuple(tuple(size or (other if axis else first) for axis, size in enumerate(each.shape)) for each in inputs)
-        for first, other in _SIZES
-    )
-
-    def values(shapes: Sequence[Sequence[int]]) -> list[np.ndarray]:
-        return [made_up(shape, each.dtype, 1) for shape, each in zip(shapes, inputs, strict=True)]
-
-    for shapes in tried:
-        if attempt(framework, values(shapes)) is not None:
-            return list(shapes)
-    try:
-        framework(values(shapes := next(iter(tried))))
-    except Exception as error:
-        raise PinnionError(
-            f"{name} cannot run the model on inputs of shape {' and '.join(map(str, shapes))}, nor at other sizes: "
-            f"{first_line(error)}. Export it again with fixed sizes on all axes but the first."
-        ) from error
-    return list(shapes)
-
-
-def _load(path: Path) -> Any:
+def _load(path: Path) -> tuple[Any, Graph]:
+    """The ModelProto, with any external weights read in, and its graph."""
     import onnx
     from google.protobuf.message import DecodeError
 
@@ -125,7 +90,9 @@ def _load(path: Path) -> Any:
     defined = {name for each in graphs for name in (*each.inputs, *each.initializers)}
     if lost := graph.reads - defined - {name for node in graph.walk() for name in node.outputs}:
         raise PinnionError(damaged % f"nothing in it gives '{min(lost)}'")
-    return model
+    if not graph.inputs:
+        raise PinnionError(f"{path} has no inputs. Export it again, with an example of them.")
+    return model, graph
 
 
 def _tensors(message: Any) -> Iterator[Any]:
@@ -158,7 +125,7 @@ def _load_external(tensor: Any, path: Path) -> None:
 
 
 def _framework(model: Any, path: Path, names: Sequence[str]) -> tuple[Framework, str]:
-    """ONNX Runtime; or ONNX's reference, if that has no kernel for the model, as for a float64 convolution."""
+    """ONNX Runtime; or ONNX's reference, if that is older than the file, or lacks one of its kernels in float64."""
     import onnxruntime
     from onnx.reference import ReferenceEvaluator
     from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
@@ -167,10 +134,10 @@ def _framework(model: Any, path: Path, names: Sequence[str]) -> tuple[Framework,
     options.log_severity_level = 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
-        session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         name = "ONNX Runtime"
     except Exception as error:
-        if not isinstance(error, NoKernel) and "nsupported model IR" not in str(error) and "fficial" not in str(error):
+        if not (isinstance(error, NoKernel) or _TOO_NEW.search(str(error))):
             raise PinnionError(f"ONNX Runtime refuses {path}: {first_line(error)}. Export it again.") from None
         session, name = ReferenceEvaluator(model), "ONNX's reference implementation"
 

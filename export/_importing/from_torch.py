@@ -14,9 +14,9 @@ def from_torch(model: Any, *example_inputs: Any) -> Imported:
     """A `torch.nn.Module`, a TorchScript file or a `.pt2`, as a Flax NNX module with named weights.
 
     This needs the extra `torch`. Give an example of each input, or one dict of declarations as `inference` takes it.
-    A `.pt2` needs neither, nor does a model that starts with a linear layer or a convolution. The result takes its inputs
-    by position, and gives an array, or a dict if there are several outputs. Its `inputs` holds their declarations. It is
-    compared with PyTorch before it is returned.
+    A `.pt2` needs neither, nor does a model that starts with a linear layer or a convolution. The result takes its
+    inputs by position, and gives an array, or a dict if there are several outputs. Its `inputs` holds their
+    declarations. It is compared with PyTorch before it is returned.
     """
     require_extra("torch")
     import torch

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -15,6 +16,8 @@ from pinnion.runtime.format.manifest import Array
 
 from .function import Function
 
+_DOUBLE = 11  # ONNX's number for float64
+
 
 class Imported(NamesItsOutputs):
     """Call it on its inputs, by position. It gives an array, or a dict by name if it has several outputs.
@@ -23,6 +26,7 @@ class Imported(NamesItsOutputs):
     """
 
     def __init__(self, function: Function, inputs: Mapping[str, Array]) -> None:
+        _warn_of_narrowing(function)
         self._function, self._inputs = function, tuple(inputs.items())
         self._attributes = tuple(_distinct(map(_printable, function.weights), [*dir(self), "_attributes"]))
         with jax.enable_x64(function.is_wide):
@@ -43,6 +47,18 @@ class Imported(NamesItsOutputs):
         values = [getattr(self, attribute).get_value() for attribute in self._attributes]
         results = self._function(dict(zip(self._function.weights, values, strict=True)), *inputs)
         return results[0] if len(results) == 1 else dict(zip(self.outputs, results, strict=True))
+
+
+def _warn_of_narrowing(function: Function) -> None:
+    nodes = [node for node in function.graph.walk() if node.kind != "IsInf"]  # PyTorch's exporter widens for that
+    widened = {node.outputs[0] for node in nodes if node.kind == "Cast" and node.attributes["to"] == _DOUBLE}
+    used = widened & {name for node in nodes for name in node.inputs}.union(function.graph.outputs)
+    if not function.is_wide and function.graph.sources(used).intersection(function.graph.inputs):
+        warnings.warn(
+            "This float32 model does part of its work in float64, which becomes float32 here. "
+            "To keep it, convert the whole model to float64, or declare its inputs with dtype='float64'.",
+            stacklevel=4,
+        )
 
 
 def usable_names(names: Iterable[str]) -> list[str]:

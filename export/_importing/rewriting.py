@@ -17,6 +17,8 @@ from pinnion.runtime import PinnionError
 from .scripts import constant, insert, nodes
 from .specialising import specialise
 
+CONSTANT = "constant "  # starts the name of a weight that is not state
+
 _REAL_CODES = {9: 6, 10: 7}  # TorchScript's numbers for the complex dtypes, and for their real parts'
 _DEEPEST = 100
 _VIEWS = {"aten::slice": "aten::slice_scatter", "aten::select": "aten::select_scatter"}
@@ -25,7 +27,7 @@ _VIEWS = {"aten::slice": "aten::slice_scatter", "aten::select": "aten::select_sc
 def prepared(
     script: torch.jit.ScriptModule, prefix: str, inputs: Sequence[torch.Tensor]
 ) -> tuple[Any, dict[str, torch.Tensor]]:
-    """A graph of the script's inputs and then its weights, with those by name, less `prefix`. Complex ones are pairs."""
+    """A graph of the script's inputs and then its weights, and those by name, less `prefix`. Complex ones are pairs."""
     graph = script.inlined_graph.copy()
     for _ in range(_DEEPEST):  # a method that has run unoptimised is inlined a level at a time
         if any(node.kind() in ("prim::CallMethod", "prim::CallFunction") for node in nodes(graph)):
@@ -38,7 +40,7 @@ def prepared(
     specialise(graph, [*inputs, *weights.values()])
     for node in list(nodes(graph)):
         _refuse_training(node)
-        _hide_complex(graph, node)
+        _hide_complex(graph, node, weights)
         _assign_whole(graph, node)
     torch._C._jit_pass_dce(graph)
     return graph, weights
@@ -114,7 +116,8 @@ def _refuse_training(node: Any) -> None:
             )
 
 
-def _hide_complex(graph: Any, node: Any) -> None:
+def _hide_complex(graph: Any, node: Any, weights: dict[str, torch.Tensor]) -> None:
+    """A complex constant joins the weights, since the exporter would fold a pair of constants back into one."""
     with graph.insert_point_guard(node):
         for place, (name, value) in enumerate(_arguments(node).items()):
             given = value.toIValue()
@@ -122,7 +125,8 @@ def _hide_complex(graph: Any, node: Any) -> None:
                 node.replaceInput(place, graph.insertConstant(_REAL_CODES[given]))
             elif isinstance(given, complex) or (isinstance(given, torch.Tensor) and given.is_complex()):
                 whole = torch.tensor(given, dtype=torch.complex128) if isinstance(given, complex) else given
-                pairs = graph.insertConstant(torch.view_as_real(whole.detach().resolve_conj()))
+                weights[f"{CONSTANT}{len(weights)}"] = torch.view_as_real(whole.detach().resolve_conj())
+                pairs = graph.addInput()
                 node.replaceInput(place, insert(graph, "aten::view_as_complex", pairs))
 
 
@@ -132,7 +136,7 @@ def _assign_whole(graph: Any, node: Any) -> None:
     if not (kind.startswith("aten::") and kind.endswith("_") and not kind.endswith("__")):
         return
     view, *rest = node.inputs()
-    if view.node().kind() not in _VIEWS:
+    if view.node().kind() not in _VIEWS or kind == "aten::index_put_":  # whose slices the exporter needs
         return
     with graph.insert_point_guard(node):
         changed = rest[0] if kind == "aten::copy_" else insert(graph, kind, _cloned(graph, view), *rest)

@@ -32,6 +32,7 @@ def specialise(graph: Any, arguments: Sequence[torch.Tensor]) -> None:
     changed = True
     while changed:
         torch._C._jit_pass_constant_propagation_immutable_types(graph)
+        torch._C._jit_pass_peephole(graph, True)  # True: not from the sizes that tracing saw
         torch._C._jit_pass_peephole_list_idioms(graph, refine_list_len=True)
         torch._C._jit_pass_dce(graph)
         changed = _drop_assertions(graph) or _fold(graph, arguments)
@@ -59,7 +60,8 @@ def _drop_assertions(graph: Any) -> bool:
 
 def _fold(graph: Any, arguments: Sequence[torch.Tensor]) -> bool:
     """Gives the nodes that depend on the inputs a constant for each Python value that does not."""
-    varying, users = {value.unique() for value in graph.inputs()}, {}
+    varying = {value.unique() for value in graph.inputs()}
+    users: dict[Any, None] = {}
     for node in [*graph.nodes()] * 2:  # a list may be read before it is changed
         inner = list(within(node))
         read = [value for each in inner if not _is_question(each) for value in each.inputs()]

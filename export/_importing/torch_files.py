@@ -61,15 +61,15 @@ def _not_a_model(path: Path) -> PinnionError:
         held = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         return PinnionError(
-            f"{path} holds pickled Python objects, as from torch.save(model). Reading it could run any code, so pinnion "
-            f"does not. If you trust it, load it yourself. {_SAVE}."
+            f"{path} holds pickled Python objects, as from torch.save(model). Reading it could run any code, so "
+            f"pinnion does not. If you trust it, load it yourself. {_SAVE}."
         )
     what = "a state_dict: weights" if isinstance(held, Mapping) else "data"
     return PinnionError(f"{path} holds {what} with no model. Make the module, and call its load_state_dict. {_SAVE}.")
 
 
 def _program(path: Path, parts: dict[str, bytes]) -> torch.export.ExportedProgram:
-    """`torch.export.load` would unpickle objects, evaluate text and load libraries. It gets a copy with none of those."""
+    """`torch.export.load` would unpickle objects, evaluate text and load libraries. It gets a copy with none."""
 
     def refuse(what: str) -> PinnionError:
         return PinnionError(f"{path} holds {what}. Reading it could run any code, so pinnion does not. {_SAVE}.")
@@ -78,26 +78,32 @@ def _program(path: Path, parts: dict[str, bytes]) -> torch.export.ExportedProgra
         raise refuse("compiled code, and no exported program")
     kept = {part: data for part, data in parts.items() if _PARTS.fullmatch(part)}
     for part, data in kept.items():
+        if part.endswith(".json"):
+            kept[part] = json.dumps(json.loads(data, object_hook=_on_cpu)).encode()
         if part.endswith("_config.json"):
             for name, payload in json.loads(data)["config"].items():
                 if payload["use_pickle"] or not re.fullmatch(r"(weight|tensor)_\d+", payload["path_name"]):
                     raise refuse(f"'{name}' as a pickled object")
     for part in [part for part in parts if part == _SAMPLES or (part in kept and part.endswith(".pt"))]:
         try:
-            if parts[part]:
-                torch.load(io.BytesIO(parts[part]), map_location="cpu", weights_only=True)
+            held = torch.load(io.BytesIO(parts[part]), map_location="cpu", weights_only=True) if parts[part] else ()
         except pickle.UnpicklingError:
             raise refuse(f"pickled objects in {part}") from None
-    program = json.loads(kept["models/model.json"])
-    for key, text in _texts(program):
+        torch.save(held, tensors := io.BytesIO())
+        kept[part] = tensors.getvalue()
+    for key, text in _texts(json.loads(kept["models/model.json"])):
         if not _is_plain(key, text):
             raise refuse(f"code ({text[:80]!r})")
-    kept |= {"models/model.json": json.dumps(program).encode(), _SAMPLES: parts.get(_SAMPLES, b"")}
     with zipfile.ZipFile(copy := io.BytesIO(), "w") as archive:
         for part, data in kept.items():
             archive.writestr(f"model/{part}", data)
     copy.seek(0)
     return torch.export.load(copy)
+
+
+def _on_cpu(record: dict[str, Any]) -> dict[str, Any]:
+    """A program that was saved on a GPU is read without one."""
+    return {"type": "cpu", "index": None} if record.keys() == {"type", "index"} else record
 
 
 def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:

@@ -75,8 +75,8 @@ def guessed(module: torch.nn.Module, framework: Framework) -> tuple[dict[str, Ar
 
 def shapes_wanted(names: Sequence[str]) -> PinnionError:
     return PinnionError(
-        f"The model does not say what shapes its inputs have ({', '.join(names)}). Give export.from_torch an example of "
-        f"each, or give pinnion export each shape, as in --input {names[0]}=n,60,4 for rows of 60 by 4."
+        f"The model does not say what shapes its inputs have ({', '.join(names)}). Give export.from_torch an example "
+        f"of each, or give pinnion export each shape, as in --input {names[0]}=n,60,4 for rows of 60 by 4."
     )
 
 
@@ -93,7 +93,7 @@ def _weights(module: torch.nn.Module) -> Sequence[torch.Tensor]:
     if (weights := list(module.parameters())) or not isinstance(module, torch.jit.ScriptModule):
         return weights
     graph = module.inlined_graph  # its nodes last only as long as it does
-    constants = [node.output().toIValue() for node in graph.findAllNodes("prim::Constant")]
+    constants = [value.toIValue() for node in graph.nodes() for value in node.inputs()]
     return [value for value in constants if isinstance(value, torch.Tensor) and value.ndim]
 
 

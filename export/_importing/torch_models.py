@@ -14,14 +14,23 @@ import torch
 from pinnion.runtime import PinnionError
 
 from . import exported_programs, exporting
-from .comparison import Framework, Mismatch, attempt, compare, difference, made_up, tolerance
+from .comparison import (
+    Framework,
+    Mismatch,
+    all_made_up,
+    attempt,
+    compare,
+    difference,
+    made_up,
+    runnable_shapes,
+    tolerance,
+)
 from .extras import first_line
-from .from_onnx import runnable_shapes
 from .function import Function, Guard, Input, WrongSize, declarations
 from .graph import Graph, Node, read_graph
 from .interpreter import Refused, require_supported
 from .model import Imported, usable_names
-from .rewriting import prepared
+from .rewriting import CONSTANT, prepared
 from .torch_inputs import as_array, fitted, guessed, in_order, input_names, shapes_wanted
 from .tracing import flattened, traced
 from .weights import compiled_in
@@ -67,8 +76,7 @@ def from_program(program: torch.export.ExportedProgram, given: Sequence[Any]) ->
         module = _copied(exported_programs.Scripted(program))
     examples = [as_array(x) for x in given or torch.utils._pytree.tree_leaves(program.example_inputs or ())]
     if not examples:
-        shapes = runnable_shapes(inputs, _framework(module), "PyTorch")
-        examples = [made_up(shape, each.dtype, 1) for shape, each in zip(shapes, inputs, strict=True)]
+        examples = all_made_up(runnable_shapes(inputs, _framework(module), "PyTorch"), inputs, 1)
     function, _ = _function(module, examples, [each.name for each in inputs], "script.", inputs)
     function.unmet = exported_programs.Conditions(program)
     function.remedy = "Declare sizes that the program takes, or export it again with dynamic_shapes"
@@ -249,7 +257,7 @@ def _converted(
     graph, guards = _guarded(graph, guards)
     require_supported(graph)
     arrays = {name: tensor.numpy(force=True) for name, tensor in weights.items() if name in graph.reads}
-    fixed = compiled_in(graph)
+    fixed = compiled_in(graph) | {name for name in arrays if name.startswith(CONSTANT)}
     graph = dataclasses.replace(graph, initializers={name: x for name, x in arrays.items() if name in fixed})
     inputs = [
         Input(name, tuple(None if axis in axes else size for axis, size in enumerate(x.shape)), x.dtype)

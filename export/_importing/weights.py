@@ -19,7 +19,7 @@ _LEARNT = {
     **dict.fromkeys(["RNN", "GRU", "LSTM"], (1, 2, 3, 7)),
 }
 _PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
-_MOVES = {"Cast", "Concat", "Expand", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
+_MOVES = {"Cast", "Concat", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"}
 _NAMED_AS_LEARNT = re.compile(
     r"(^|[./_])(weight|bias|biasadd|kernel|gamma|beta|layer_normalization)($|[./_:])", re.IGNORECASE
 )
@@ -49,7 +49,9 @@ def state_of(graph: Graph) -> tuple[dict[str, np.ndarray], set[str]]:
         for name, value in each.initializers.items()
         if value.dtype.kind in "fc" and value.size and name not in fixed and counts[name] == 1
     }
-    trained = _learnt(graph, arrays) | set(filter(_NAMED_AS_LEARNT.search, arrays))
+    trained = _learnt(graph, [name for name in arrays if arrays[name].ndim]) | set(
+        filter(_NAMED_AS_LEARNT.search, arrays)
+    )
     trained -= {name for node in graph.walk() if node.kind == "BatchNormalization" for name in node.inputs[3:]}
     return {name: value for name, value in arrays.items() if value.size > 1 or name in trained}, trained
 

@@ -7,11 +7,11 @@ def normal(*shape):
     return np.asarray(np.random.default_rng(shape).normal(size=shape), "float32")
 
 
-def written(folder, graph, weights=None, **options):
+def written(folder, graph, weights=None, opset=20, **options):
     """`graph` is in ONNX's text syntax. Each of `weights` is an array, or the shape of a random one."""
     import onnx
 
-    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 20]> net {graph}')
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}]> net {graph}')
     for name, value in (weights or {}).items():
         model.graph.initializer.append(
             onnx.numpy_helper.from_array(normal(*value) if type(value) is tuple else value, name)

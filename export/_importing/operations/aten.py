@@ -8,15 +8,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .base import Ints, Unsupported, Value, operation
+from .base import Ints, Unsupported, Value, is_known, operation
 from .layers import attention, group_norm, rms_norm
 from .shapes import sliced
 
 PREFIX = "pinnion::"
+DOUBLE = 7  # TorchScript's number for float64
 
 
 def _aten(*names: str, known: str = "") -> Callable[[Any], Any]:
@@ -33,7 +35,6 @@ for _name in [kind + suffix for kind in ("fft", "ifft", "rfft", "irfft") for suf
 _aten("fft_fftshift", known="axes")(lambda x, axes=None: jnp.fft.fftshift(x, axes))
 _aten("fft_ifftshift", known="axes")(lambda x, axes=None: jnp.fft.ifftshift(x, axes))
 
-_aten("view_as_complex")(lambda x: lax.complex(x[..., 0], x[..., 1]))
 _aten("view_as_real")(lambda x: jnp.stack([x.real, x.imag], -1))
 _aten("complex")(lambda a, b: lax.complex(*jnp.broadcast_arrays(a, b)))
 _aten("polar")(lambda radius, angle: lax.complex(radius * jnp.cos(angle), radius * jnp.sin(angle)))
@@ -49,11 +50,37 @@ _aten("asinh")(lambda x: jnp.arcsinh(x))
 _aten("acosh")(lambda x: jnp.arccosh(x))
 _aten("atanh")(lambda x: jnp.arctanh(x))
 _aten("erfc")(lambda x: lax.erfc(x))
+_aten("sinc")(lambda x: jnp.sinc(x))
+_aten("vdot")(lambda a, b: jnp.vdot(a, b))
+_aten("diff", known="n axis")(lambda x, n, axis, before=None, after=None: jnp.diff(x, n, axis, before, after))
 
 
 # The exporter needs a rank for these, or loses it.
 _aten("transpose", known="a b")(lambda x, a, b: x.swapaxes(a, b))
 _aten("permute", known="axes")(lambda x, axes: x.transpose(axes))
+
+
+@_aten("view_as_complex")
+def _view_as_complex(x: Value) -> Value:
+    return x[..., 0] + 1j * x[..., 1] if is_known(x) else lax.complex(x[..., 0], x[..., 1])
+
+
+def _frequencies(name: str) -> Callable[..., Value]:
+    def run(n: int, spacing: float, code: int | None = None, *_: Any, text: str = "") -> Value:
+        return getattr(np.fft, name)(n, spacing).astype(np.float64 if code == DOUBLE else np.float32)
+
+    return run
+
+
+_aten("fft_fftfreq", known="n spacing code")(_frequencies("fftfreq"))
+_aten("fft_rfftfreq", known="n spacing code")(_frequencies("rfftfreq"))
+
+
+@_aten("gru_cell")
+def _gru_cell(x: Value, h: Value, w: Value, r: Value, outer: Value = 0, inner: Value = 0) -> Value:
+    given, held = jnp.split(x @ w.T + outer, 3, -1), jnp.split(h @ r.T + inner, 3, -1)
+    reset, keep = jax.nn.sigmoid(given[0] + held[0]), jax.nn.sigmoid(given[1] + held[1])
+    return (1 - keep) * jnp.tanh(given[2] + reset * held[2]) + keep * h
 
 
 @_aten("unflatten", known="axis sizes")

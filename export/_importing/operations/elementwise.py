@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -48,8 +47,12 @@ _FOLDED = {
 
 def _alike(*values: Value) -> list[Value]:
     """Known numbers take the type of the array beside them. TorchScript's are float64 where it knew no better."""
-    like = next((v.dtype for v in values if not is_known(v) and v.dtype.kind in "fc"), None)
-    return [np.asarray(v, like) if like and is_known(v) and not v.ndim and v.dtype.kind != "c" else v for v in values]
+    like: Any = next((v.dtype for v in values if not is_known(v) and v.dtype.kind in "fc"), None)
+
+    def matched(value: Value) -> Value:
+        return np.asarray(value, np.promote_types(like, np.complex64) if value.dtype.kind == "c" else like)
+
+    return [matched(value) if like and is_known(value) and not value.ndim else value for value in values]
 
 
 def _unary(name: str) -> Callable[..., Value]:
@@ -137,11 +140,4 @@ def _cast_like(x: Value, like: Value, saturate: int = 1, round_mode: str = "up")
 def _in_type(x: Value, dtype: Any) -> Value:
     if x.dtype.kind == "c" and dtype.kind == "f":  # PyTorch's exporter is told that complex arrays are real
         dtype = np.result_type(dtype, np.complex64)
-    result = converted(x, dtype)
-    if dtype.kind in "fc" and result.dtype != dtype:
-        warnings.warn(
-            "This float32 model does part of its work in float64, which becomes float32 here. "
-            "To keep it, convert the whole model to float64, or declare its inputs with dtype='float64'.",
-            stacklevel=1,
-        )
-    return result
+    return converted(x, dtype)

@@ -139,7 +139,7 @@ def attention(
             raise Unsupported("with a mask shorter than its keys")
         scores = jnp.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask.astype(scores.dtype)
     if is_causal:
-        scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+        scores = jnp.where(jnp.tri(q.shape[-2], k.shape[-2], dtype=bool), scores, -np.inf)
     blind = (scores == -np.inf).all(-1, keepdims=True)  # a query that may see no key gives zeros
     return jnp.matmul(jnp.where(blind, 0, jax.nn.softmax(jnp.where(blind, 0, scores))), v)
 

@@ -62,14 +62,14 @@ def _expand(x: Value, shape: Ints) -> Value:
 def _range(start: Value, limit: Value, delta: Value, stash_type: int = 1) -> Value:
     first, end, step = (_tuple(known(value, "length"))[0] for value in (start, limit, delta))
     if start.dtype.kind != "f":
-        return np.arange(first, end, step, start.dtype)
+        return np.arange(first, end, step, dtype=start.dtype)
     dtype = jax.dtypes.canonicalize_dtype(start.dtype)
     return first + step * lax.iota(dtype, max(math.ceil((end - first) / step), 0))
 
 
 @operation("EyeLike")
 def _eye_like(x: Value, dtype: int | None = None, k: int = 0) -> Value:
-    return converted(jnp.eye(*x.shape, k, bool), x.dtype if dtype is None else dtype_of(dtype))
+    return converted(jnp.eye(len(x), x.shape[1], k, bool), x.dtype if dtype is None else dtype_of(dtype))
 
 
 @operation("Reshape", known="shape")

@@ -38,8 +38,8 @@ def _padding(sizes: Ints, spans: Ints, strides: Ints, pads: Ints | None, auto_pa
     return _halved(totals, auto_pad == "SAME_UPPER")
 
 
-def _convolved(x: Value, w: Value, bias: Value, *geometry: Any, groups: int) -> Value:
-    y = lax.conv_general_dilated(x, w, *geometry, feature_group_count=groups)
+def _convolved(x: Value, w: Value, bias: Value, strides: Ints, padding: Padding, **options: Any) -> Value:
+    y = lax.conv_general_dilated(x, w, strides, padding, **options)
     if 0 in y.shape[2:]:
         raise ValueError("the input is smaller than the kernel")
     return y if bias is None else y + per_channel(bias, y)
@@ -59,7 +59,7 @@ def _conv(
 ) -> Value:
     strides, dilations, spans = _geometry(w.shape[2:], strides, dilations)
     padding = _padding(x.shape[2:], spans, strides, pads, auto_pad)
-    return _convolved(x, w, bias, strides, padding, None, dilations, groups=group)
+    return _convolved(x, w, bias, strides, padding, rhs_dilation=dilations, feature_group_count=group)
 
 
 @operation("ConvTranspose")
@@ -87,7 +87,8 @@ def _conv_transpose(
         (span - 1 - low, span - 1 - high + extra) for span, (low, high), extra in zip(spans, cuts, extras, strict=True)
     ]
     w = w.reshape(group, -1, *w.shape[1:]).swapaxes(1, 2).reshape(-1, len(w) // group, *w.shape[2:])
-    return _convolved(x, jnp.flip(w, range(2, w.ndim)), bias, [1] * rank, padding, strides, dilations, groups=group)
+    options = {"lhs_dilation": strides, "rhs_dilation": dilations, "feature_group_count": group}
+    return _convolved(x, jnp.flip(w, range(2, w.ndim)), bias, [1] * rank, padding, **options)
 
 
 class _Pool:

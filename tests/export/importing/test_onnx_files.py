@@ -104,7 +104,8 @@ def test_a_sequence_is_not_taken_for_rows(tmp_path, steps, declared):
 
 
 def test_dynamic_axes_make_a_grid_and_others_are_kept(tmp_path):
-    text = "(float[n, 2, h, w] x, float dt) => (float[n, 1, h, w] y) { c = Conv<pads = [1, 1, 1, 1]>(x, k) y = Mul(c, dt) }"
+    text = """(float[n, 2, h, w] x, float dt) => (float[n, 1, h, w] y) {
+        c = Conv<pads = [1, 1, 1, 1]>(x, k) y = Mul(c, dt) }"""
     model = agrees(written(tmp_path, text, {"k": (1, 2, 3, 3)}), normal(1, 2, 5, 9), normal())
     assert model.inputs == {"x": export.grid(None, 2, None, None), "dt": export.fixed()}
     with pytest.raises(PinnionError, match=r"shape \(1, 3, 5, 9\) and \(\): it takes x: float32\[\?, 2, \?, \?\]"):
@@ -128,22 +129,26 @@ def test_a_float32_model_says_when_it_loses_float64_work(tmp_path):
 
 
 def test_awkward_names_are_made_usable(tmp_path):
-    text = '(float[n] "in/x:0", float[n] out) => (float[n] "a/b:0", float[n] c) { "a/b:0" = Neg("in/x:0") c = Mul(out, inputs) }'
-    model = export.from_onnx(written(tmp_path, text, {"inputs": np.ones(1, "float32")}))
+    text = """(float[n] "in/x:0", float[n] out) => (float[n] "a/b:0", float[n] c) {
+        "a/b:0" = Neg("in/x:0") c = PRelu(out, inputs) }"""
+    model = export.from_onnx(written(tmp_path, text, {"inputs": (1,)}))
     assert (list(model.inputs), list(model(normal(2), normal(2)))) == (["in_x", "out_"], ["a_b", "c"])
-    export.inference(model)
+    assert list(export.inference(model).state) == ["params/inputs_"]
 
 
 CONTROL = {
     "a branch on the data": """{ total = ReduceSum<keepdims = 0>(x) up = Greater(total, zero)
-        y = If(up) <then_branch = a () => (float[3] p) { p = Exp(x) }, else_branch = b () => (float[3] q) { q = Neg(x) }> }""",
+        y = If(up) <then_branch = a () => (float[3] p) { p = Exp(x) },
+                    else_branch = b () => (float[3] q) { q = Neg(x) }> }""",
     "a loop until done": """{ y = Loop(many, yes, x) <body = b (int64 i, bool c, float[3] v) => (bool d, float[3] u) {
         u = Add(v, v) size = ReduceL1<keepdims = 0>(u) d = Less(size, hundred) }> }""",
-    "a loop that fills a sequence": """{ none = SequenceEmpty()
+    "a loop that fills a sequence": """{ empty = SequenceEmpty() count0 = SequenceLength(empty) last = Gather(x, count0)
+        none = SequenceConstruct(last)
         all = Loop(three, yes, none) <body = b (int64 i, bool c, seq(float) s) => (bool d, seq(float) t) {
             d = Identity(c) v = Gather(x, i) t = SequenceInsert(s, v) }>
         count = SequenceLength(all) place = Sub(count, three) first = SequenceAt(all, place)
-        stacked = ConcatFromSequence<axis = 0, new_axis = 1>(all) y = Mul(stacked, first) }""",
+        stacked = ConcatFromSequence<axis = 0, new_axis = 1>(all) total = ReduceSum(stacked)
+        moved = Add(x, total) y = Mul(moved, first) }""",
 }
 
 
@@ -161,6 +166,16 @@ def test_sequences_of_different_lengths(tmp_path, kind):
     text = f"""(float[5, 3, 2] x) => (float[5, 2, 3, 2] all, float[2, 3, 2] last) <int32[3] lengths = {{5, 2, 4}}> {{
         all, last = {kind}<hidden_size = 2, direction = "bidirectional", clip = 1.5>(x, w, r, b, lengths) }}"""
     agrees(written(tmp_path, text, {"w": (2, gates, 2), "r": (2, gates, 2), "b": (2, 2 * gates)}), normal(5, 3, 2))
+
+
+def test_the_forms_of_an_old_opset(tmp_path):
+    text = """(float[n, 2, 3, 4] x) => (float[n, 2, a, b] y) <float[4] twice = {1, 1, 2, 2}> {
+        padded = Pad<pads = [0, 0, 1, 0, 0, 0, 0, 2], value = 0.5>(x)
+        clipped = Clip<min = -0.5, max = 1.0>(padded)
+        cut = Slice<starts = [1], ends = [-1], axes = [3]>(clipped)
+        fine = Upsample<mode = "linear">(cut, twice)
+        y = Softmax<axis = 2>(fine) }"""
+    agrees(written(tmp_path, text, opset=9), normal(2, 2, 3, 4))
 
 
 def test_a_file_from_keras():

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import re
 import warnings
 
@@ -17,7 +18,6 @@ from pinnion.export.program.jaxprs import quick_options
 from support import ROOT
 
 KINDS = sorted(kind for kind in OPERATIONS if "::" not in kind)
-IN_CI = 4  # of each operation's tests, spread over them
 
 # The tests that must be refused, and the reason that the message must give.
 REFUSED = {
@@ -25,19 +25,18 @@ REFUSED = {
     r"attention.*window": "Attention with left_window_size",
     r"attention.*qk_matmul": "Attention with its optional outputs",
     r"batchnorm.*training_mode|training_dropout(?!_zero)": "in training mode",
-    r"loop13_seq": "Loop that collects results",
     r"maxpool_with_argmax": "MaxPool with its optional outputs",
     r"resize_tf_crop": "Resize with tf_crop_and_resize",
     r"scan_sum": "Scan of opset 8",
     r"scatter.*_mean": "with the reduction mean",
 }
-# These have other answers than their test's, which they are compared with.
+# Compared with ONNX Runtime, and not with their test's answer.
 OTHER_ANSWERS = {
-    # The test counts a window's overhang as padding. ONNX Runtime and PyTorch do not, so it is ONNX Runtime's answer.
+    # The test counts a window's overhang as padding. ONNX Runtime and PyTorch do not.
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
 }
-# Their only tests need operations that are not claimed. Those of test_onnx_files.py cover them.
-UNTESTED = {"ConcatFromSequence", "SequenceAt", "SequenceEmpty", "SequenceLength"}
+# ONNX has no node tests of these. test_onnx_files.py covers them.
+UNTESTED = {"ConcatFromSequence", "SequenceAt", "SequenceConstruct", "SequenceEmpty", "SequenceLength"}
 
 
 @pytest.fixture(scope="module")
@@ -86,23 +85,10 @@ def check(case):
         np.testing.assert_allclose(y, want, case.rtol, atol, err_msg=case.name, strict=True)
 
 
-def spread(cases):
-    return cases[:: -(-len(cases) // IN_CI)]
-
-
 @pytest.mark.slow
-def test_some_of_each_operations_tests(cases):
+def test_onnxs_tests_of_every_operation(cases):
     assert set(KINDS) - cases.keys() == UNTESTED
-    for some in map(spread, cases.values()):
-        for case in some:
-            check(case)
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("kind", sorted(set(KINDS) - UNTESTED))
-def test_all_of_an_operations_tests(cases, kind):
-    assert cases[kind]
-    for case in cases[kind]:
+    for case in itertools.chain(*cases.values()):
         check(case)
 
 

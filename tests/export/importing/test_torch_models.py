@@ -16,14 +16,14 @@ from torch import nn
 
 from pinnion import export, runtime
 from pinnion.runtime import PinnionError
-from support.torch_models import MODELS, Fno, Mlp, Recurrent, Several, UNet, made, ocean, saved
+from support.torch_models import MODELS, Fno, Mlp, Recurrent, Several, made, ocean, saved
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 ROUTES = "module", "float64", "script", "trace", "pt2", "onnx"
 QUICK = {("mlp", "module"), ("gru", "script")}
-SLOW = {("mlp", "float64"), ("padded", "trace"), ("unet", "script"), ("normalised", "module"), ("lstm", "pt2")}
-SLOW |= {("attention", "script"), ("fno", "script"), ("unet", "onnx")}
+SLOW = {("mlp", "float64"), ("padded", "trace"), ("unet", "script"), ("normalised", "module"), ("mlp", "pt2")}
+SLOW |= {("attention", "script"), ("fno", "script")}
 IMPOSSIBLE = {("fno", "float64"), ("fno", "onnx"), ("normalised", "onnx")}  # for PyTorch itself
 
 
@@ -112,12 +112,50 @@ def test_each_kind_builds_with_derivatives(name, build):
     np.testing.assert_allclose(net.vjp(x.detach().numpy(), cotangent.numpy()), x.grad, atol=1e-4)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("route", ["module", "script"])
+@pytest.mark.parametrize("name", ["unet", "padded"])
+def test_a_module_holds_at_other_sizes_and_as_a_grid(name, route, tmp_path, build):
+    module, x = made(MODELS[name][0]), torch.randn(2, 2, 150, 26)
+    model = export.from_torch(module if route == "module" else saved(module, route, tmp_path), torch.randn(1, 2, 8, 8))
+    net = runtime.load(build(export.inference(model, {"x": export.grid(None, 2, None, None)})))
+    np.testing.assert_allclose(net(x.numpy()), module(x).detach(), rtol=0, atol=1e-5)
+
+
+class Habits(nn.Module):
+    """A scripted loop over a cell, a given first state, and columns filled one by one."""
+
+    def __init__(self):
+        super().__init__()
+        self.cell, self.lstm = nn.GRUCell(3, 4), nn.LSTM(4, 4, batch_first=True)
+
+    def forward(self, x):
+        h, steps = torch.zeros(x.shape[0], 4), []
+        for t in range(x.shape[1]):
+            h = self.cell(x[:, t], h)
+            steps.append(h)
+        y = self.lstm(torch.stack(steps, 1), (h[None], h[None]))[0]
+        filled = torch.zeros(x.shape[0], 2)
+        for j in range(2):
+            filled[:, j] = y[:, j].sum(1)
+        return filled
+
+
 @pytest.mark.slow
-def test_a_module_holds_at_other_sizes_and_as_a_grid():
-    module = made(UNet)
-    model = export.from_torch(module, torch.randn(1, 2, 8, 8))
-    agree(model, module, torch.randn(1, 2, 14, 6))
-    export.inference(model, {"x": export.grid(1, 2, None, None)})
+def test_scripted_loops_hold_at_any_length(tmp_path):
+    model = export.from_torch(saved(module := made(Habits), "script", tmp_path), torch.randn(2, 3, 3))
+    export.inference(model)
+    agree(model, module, torch.randn(4, 5, 3))
+
+
+def test_a_spectral_derivative_with_complex_constants():
+    def derivative(layer, x):
+        spectrum = 1j * torch.fft.fftfreq(x.shape[-1]) * torch.fft.fft(layer(x), norm="ortho")
+        return torch.fft.ifft(spectrum).real + spectrum.abs() + x.diff(dim=1).sinc().sum(1, keepdim=True)
+
+    model = export.from_torch(module := Module(derivative), torch.randn(2, 3))
+    assert sorted(export.inference(model).state) == ["params/layer.bias", "params/layer.weight"]
+    agree(model, module, torch.randn(5, 3))
 
 
 def test_a_size_that_python_read_is_not_reused():
@@ -183,12 +221,12 @@ def test_a_change_that_the_exporter_misses_is_not_accepted():
         y.view(-1).mul_(2)
         return y
 
-    with pytest.raises(PinnionError, match="does not give PyTorch's answer.*changed in place through a view"):
+    with pytest.raises(PinnionError, match=r"does not give PyTorch's answer.*changed in place through a view"):
         export.from_torch(Module(through_a_view), torch.randn(2, 3))
 
 
 def test_all_unsupported_operations_are_named_at_once():
-    with pytest.raises(PinnionError, match="cannot be imported: aten::digamma; aten::lgamma. "):
+    with pytest.raises(PinnionError, match=r"cannot be imported: aten::digamma; aten::lgamma\. "):
         export.from_torch(Module(lambda layer, x: layer(x).lgamma() + x.digamma()), torch.rand(2, 3))
 
 
