@@ -56,6 +56,11 @@ def training(
             f"The optimizer must be an Optax transformation such as optax.adam(1e-3), not {optimizer!r}."
         )
     batch = inputs | labels
+    if any(array.extents for array in batch.values()):
+        raise PinnionError(
+            "export.training takes no export.grid input. Train on patches of one size, declared with export.rows or "
+            "export.fixed, and give the weights to the grid's artifact with set_state."
+        )
     examples = conformed(examples, batch)
     network = adapt(model, variables, batch)
     if not network.params.names:

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from jax import lax
@@ -174,6 +175,11 @@ def test_a_refusal_has_the_users_line():
 
     with pytest.raises(PinnionError, match=r"test_grid_tiles.py:\d+ \(`return x - x.mean\(0\)`\)"):
         export.inference(centred, {"x": export.grid(None)})
+
+
+def test_training_on_a_grid_is_refused():
+    with pytest.raises(PinnionError, match="Train on patches"):
+        export.training(jnp.multiply, None, optax.sgd(1), {"x": LINE}, variables=1.0, derivatives=True)
 
 
 def test_rows_and_grids_do_not_mix():
