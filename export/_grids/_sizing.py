@@ -1,7 +1,7 @@
 """How a model depends on its grid's sizes, from traces at a few of them.
 
-Along each axis it is traced at a large size, and at a far larger one. That gives the period, and how much each number
-of the graph grows in one. A trace for each other remainder of the period gives the rest.
+Along each axis it is traced at a large size, and at a far larger one. That gives how fast each number of the graph
+grows. A trace for each size within a period gives the rest.
 """
 
 from __future__ import annotations
@@ -9,12 +9,14 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import astuple
 from typing import Any
 
 import numpy as np
 
+from pinnion.export.program.user_code import users_line
 from pinnion.runtime import PinnionError
 from pinnion.runtime.format.grids import takes
 from pinnion.runtime.format.manifest import Array, Axis, Extent
@@ -22,7 +24,7 @@ from pinnion.runtime.format.manifest import Array, Axis, Extent
 from ._graph import Graph, Node, Trace, View
 from ._reach import SIZED, Field, NotLocal, Reach, refusal
 
-_BASES = (*range(960, 960 + 32), 9600)  # tried in turn: a model may take only some remainders, or need a wide grid
+_BASES = (*range(960, 960 + 16), 9600)  # tried in turn: a model may take only some remainders, or need a wide grid
 _FURTHER = 5760  # it is also made a multiple of any period that the model's strides could give
 _LONGEST_PERIOD = 128
 
@@ -46,13 +48,7 @@ class Sizing:
         far = [self._far(axis, further) for axis in range(count)]
         growth = np.stack([trace.numbers - self.trace.numbers for trace in far])
         self._shared = np.count_nonzero(growth, 0) > 1
-        periods = [further // math.gcd(further, *row.tolist()) for row in growth]
-        periods = [math.lcm(own, axis.period) for own, axis in zip(periods, within, strict=False)] or periods
-        if max(periods) > _LONGEST_PERIOD:
-            raise PinnionError(
-                f"The model repeats itself only after more than {_LONGEST_PERIOD} points, which is the limit for the "
-                "product of its strides along an axis of an export.grid. Give each size, with export.fixed."
-            )
+        periods = [self._period(axis, further, trace) for axis, trace in enumerate(far)]
         self.steps = growth * np.array(periods)[:, None] // further  # for each axis, what a period adds to each number
         self.offsets: list[dict[int, np.ndarray]] = [{} for _ in periods]  # and the rest, for each remainder
         self.axes = tuple(self._axis(axis, period, far[axis]) for axis, period in enumerate(periods))
@@ -98,16 +94,15 @@ class Sizing:
             else:
                 if all(trace.numbers[shape].all() for shape in trace.made):
                     return base, trace
-        raise errors[0] if errors else PinnionError("The model has an empty array. Leave it out, or use export.fixed.")
+        if errors:
+            raise _failure(errors[0], f"on a grid of {' by '.join([str(_BASES[0])] * self._count)}")
+        raise PinnionError("The model has an empty array. Leave it out, or use export.fixed.")
 
     def _far(self, axis: int, further: int) -> Trace:
         try:
             trace = self._along(axis, further)
-        except PinnionError:
-            raise
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise NotLocal("it", f"fails if only n{axis + 1} grows ({cause})") from error
+            raise _failure(error, f"if only n{axis + 1} grows") from error
         for ours, theirs in itertools.zip_longest(_nodes(self.trace.graph), _nodes(trace.graph)):
             if ours != theirs and not (ours and ours.body):
                 raise refusal(ours or theirs, SIZED)
@@ -115,12 +110,32 @@ class Sizing:
             raise NotLocal("what it does", SIZED)
         return trace
 
+    def _period(self, axis: int, further: int, far: Trace) -> int:
+        """The strides give the least that it can be. It is longer if the model pads to a multiple of more."""
+        first, growth = self.trace, far.numbers - self.trace.numbers
+        least = math.lcm(further // math.gcd(further, *growth.tolist()), *(a.period for a in self._within[axis:][:1]))
+        for period in range(least, _LONGEST_PERIOD + 1, least):
+            trace = self._alike(axis, period)
+            grows_evenly = trace and np.array_equal((trace.numbers - first.numbers) * further, growth * period)
+            if trace and grows_evenly and first.other_constants(trace) <= first.other_constants(far):
+                return period
+        raise PinnionError(
+            f"The model does not repeat itself within {_LONGEST_PERIOD} points along n{axis + 1}, which is the limit "
+            "for the product of the strides along an axis of an export.grid. Give each size, with export.fixed."
+        )
+
+    def _alike(self, axis: int, more: int) -> Trace | None:
+        """The trace for a grid that is so much longer, unless the model then fails or does something else."""
+        with contextlib.suppress(Exception):
+            if (trace := self._along(axis, more)).graph == self.trace.graph:
+                return trace
+        return None
+
     def _axis(self, axis: int, period: int, far: Trace) -> Axis:
-        """A remainder is left out if the model fails with it, or does something else."""
         found = [self._remainder(axis, period, self.base, self.trace, self.trace.other_constants(far))]
         for more in range(1, period):
-            with contextlib.suppress(Exception):
-                if (trace := self._along(axis, more)).graph == self.trace.graph:
+            with contextlib.suppress(NotLocal):  # the model is not offered for this remainder
+                if trace := self._alike(axis, more):
                     changed = self.trace.other_constants(trace)
                     found.append(self._remainder(axis, period, self.base + more, trace, changed))
         least, lead, trail, fewest, wraps = (
@@ -149,6 +164,17 @@ class Sizing:
         least = size - int(reach.spare) * period
         fewest = periods - int(min(reach.spare, reach.spare_apart))
         return Axis(tuple(least * (n == remainder) for n in range(period)), lead, trail, fewest, reach.wraps)
+
+
+def _failure(error: Exception, when: str) -> Exception:
+    if isinstance(error, PinnionError):
+        return error
+    line = users_line((frame.filename, frame.lineno) for frame in reversed(traceback.extract_tb(error.__traceback__)))
+    cause = str(error).strip().partition("\n")[0]
+    return PinnionError(
+        f"The model fails {when}{line}: {type(error).__name__}: {cause}\nWith export.grid it must run under jax.jit "
+        "on large grids of any shape. Correct the declared shape, or give each size, with export.fixed."
+    )
 
 
 def _nodes(graph: Graph) -> Iterator[Node]:

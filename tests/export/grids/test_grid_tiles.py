@@ -95,8 +95,9 @@ def diffused(x):
 
 
 def padded_to_a_multiple(x):
-    padded = jnp.pad(x, [(0, 0), (0, 0), (0, -x.shape[2] % 4)])
-    return jnp.repeat(padded.reshape(1, 2, -1, 4).mean(-1), 4, 2)[..., : x.shape[2]]
+    padded = jnp.pad(x, [(0, 0), (0, 0), (0, -x.shape[2] % 8)])
+    coarse = conv(1 + padded.reshape(1, 2, -1, 2).mean(-1), weights(2, 2, 5), "constant")
+    return jnp.repeat(coarse, 2, 2)[..., : x.shape[2]]
 
 
 @pytest.mark.parametrize(
@@ -105,7 +106,7 @@ def padded_to_a_multiple(x):
         (lambda x: conv(conv(x, weights(2, 2, 5)), weights(2, 2, 3)), 1, False, 6),
         (lambda x: conv(x, weights(2, 2, 3), "constant", dilation=3), 1, False, 6),
         (diffused, 1, True, 10),
-        (padded_to_a_multiple, 4, False, None),
+        (padded_to_a_multiple, 8, False, None),
         (lambda x: jnp.concatenate([2 * x[..., :1] - x[..., 1:2], jnp.diff(x)], 2), 1, False, None),
     ],
 )
@@ -156,7 +157,6 @@ def test_inputs_share_the_last_axes_and_points_may_be_flattened():
         (lambda x: jnp.diff(x) * len(x), "a constant of `mul` depends on the grid's size"),
         (lambda x: x if len(x) < 2000 else jnp.sin(x), "depends on the grid's size"),
         (lambda x: x if len(x) > 20 else 2 * x, "at 1 by 1 its tiles give other values"),
-        (lambda x: x + x.T, "fails if only n1 grows"),
         (lambda x: x[0], "does not have n1"),
         (lambda x: x.ravel(), "does not have n1"),
         (lambda x: jax.image.resize(x, (64, 64), "linear"), "depends on the grid's size"),
@@ -167,6 +167,19 @@ def test_a_model_that_is_not_local_is_refused(model, cause):
         export.inference(model, {"x": export.grid(None, None)})
     assert cause in str(refusal.value)
     assert ("test_grid_tiles.py" in str(refusal.value)) or "`" not in cause
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (lambda x: x + x.T, "fails if only n1 grows at .*test_grid_tiles.py"),
+        (lambda x: x @ jnp.ones((8, 2)), "fails on a grid of 960 by 960 at .*test_grid_tiles.py"),
+        (lambda x: x[::200], "does not repeat itself within 128 points along n1"),
+    ],
+)
+def test_a_model_that_takes_only_some_grids_is_refused(model, message):
+    with pytest.raises(PinnionError, match=rf"(?s){message}.*export\.fixed"):
+        export.inference(model, {"x": export.grid(None, None)})
 
 
 def test_a_refusal_has_the_users_line():
