@@ -52,6 +52,7 @@ class Function:
     remedy: str  # for inputs of other sizes
     guards: Sequence[Guard] = ()
     unmet: Callable[[Sequence[Sequence[int]]], str | None] | None = None  # why it does not hold for these shapes
+    _squeezes: bool = False  # whether the outputs lose their batch axis where that is 1, as under `squeeze()`
 
     @property
     def is_wide(self) -> bool:
@@ -118,8 +119,6 @@ class Function:
             require_independent_rows(function, self.weights, [Array(*a) for a in given], "The model", remedy=remedy)
 
         return prove
-
-    _squeezes = False  # whether the outputs lose their batch axis where that is 1, as under `squeeze()`
 
     def learn_squeezing(self, arrays: Sequence[np.ndarray]) -> None:
         """From inputs with several rows."""

@@ -11,6 +11,7 @@ from pinnion.runtime import PinnionError
 
 from .graph import Graph, Node
 from .operations import OPERATIONS
+from .operations.aten import PREFIX
 from .operations.base import Unsupported, Value, known
 
 _OLDEST_OPSET = 7
@@ -27,7 +28,7 @@ def evaluate(graph: Graph, values: Mapping[str, Value]) -> list[Value]:
         with np.errstate(all="ignore"):
             return _run(graph, collections.ChainMap(dict(values)), values.keys() - set(graph.inputs))
     except Unsupported as error:
-        raise _refusal([str(error), *_missing(graph.walk())]) from None
+        raise _refusal([f"{error.kind} {error}", *_missing(graph.walk())]) from None
 
 
 def require_supported(graph: Graph) -> None:
@@ -60,7 +61,7 @@ def _run(graph: Graph, scope: collections.ChainMap[str, Value], weights: set[str
 
     for node in graph.nodes:
         if missing := _missing([node]):
-            raise Unsupported(missing[0])
+            raise _refusal([*missing, *_missing(graph.walk())])
         operation = OPERATIONS[node.kind]
         inputs = [scope[name] if name else None for name in node.inputs]
         extras = {name: value for name, value in (("node", node), ("run", run)) if name in operation.parameters}
@@ -73,8 +74,7 @@ def _run(graph: Graph, scope: collections.ChainMap[str, Value], weights: set[str
             if any(node.outputs[len(results) :]):
                 raise Unsupported("with its optional outputs")
         except Unsupported as error:
-            if str(error)[0].islower() and "::" not in str(error):  # else it comes from a subgraph, and has its name
-                error.args = (f"{node.kind.replace('pinnion::', 'aten::')} {error}",)
+            error.kind = error.kind or node.kind.replace(PREFIX, "aten::")
             raise
         scope.update(zip(node.outputs, results, strict=False))
     return [scope[name] for name in graph.outputs]

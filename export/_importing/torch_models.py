@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import warnings
@@ -208,20 +209,15 @@ def _ways(examples: Arrays, batched: Sequence[bool] | None) -> Iterator[tuple[Ar
 
 
 def _compare_larger(function: Function, framework: Framework, examples: Arrays) -> None:
-    """At another size along the axes after the channels, the import must agree or refuse."""
-    shapes = [
-        [
-            size + min(size, 16 * axis) if axis > 1 and not want else size
-            for axis, (size, want) in enumerate(zip(x.shape, each.shape, strict=True))
+    """With a longer second axis, and then longer later ones, the import must agree or refuse."""
+    for growth in ({1: 32}, {2: 32, 3: 64, 4: 32}):
+        shapes = [
+            tuple(n + min(n, 0 if each.shape[axis] else growth.get(axis, 0)) for axis, n in enumerate(x.shape))
+            for x, each in zip(examples, function.inputs, strict=True)
         ]
-        for x, each in zip(examples, function.inputs, strict=True)
-    ]
-    larger = _like(examples, shapes)
-    if any(x.ndim > 2 for x in examples) and attempt(framework, larger) is not None:
-        try:
-            compare(function, framework, "PyTorch", [larger])
-        except WrongSize:
-            return
+        if shapes != [x.shape for x in examples] and attempt(framework, larger := _like(examples, shapes)) is not None:
+            with contextlib.suppress(WrongSize):
+                compare(function, framework, "PyTorch", [larger])
 
 
 def _trained(parameters: dict[str, torch.Tensor]) -> set[str]:

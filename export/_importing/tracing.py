@@ -11,13 +11,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from pinnion.export.program.user_code import users_line
 from pinnion.runtime import PinnionError
 
 from .function import Guard
 
-_READS = {"__bool__", "__int__", "__index__", "__float__", "__complex__", "__array__", "item", "tolist", "numpy"}
+_READS = {
+    *("__bool__", "__int__", "__index__", "__float__", "__complex__", "__array__"),
+    *("is_nonzero", "item", "numpy", "tolist"),
+}
+_COPIES = {"tensor", "new_tensor"}  # whose results tracing takes for constants
 
 
 def flattened(result: Any, name: str = "") -> dict[str, torch.Tensor]:
@@ -41,9 +46,13 @@ class _Watch(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
-        if name in _READS or name in ("__len__", "is_nonzero"):
+        if name in _COPIES:
+            read = [leaf for leaf in tree_leaves(args[name == "new_tensor" :][:1]) if isinstance(leaf, torch.Tensor)]
+        else:
+            read = [args[0].size(0)] if name == "__len__" else args[:1] if name in _READS else []
+        for tensor in read:
             where = users_line((frame.filename, frame.lineno) for frame in reversed(traceback.extract_stack()))
-            self.read.append(((args[0].size(0) if name == "__len__" else args[0]).clone(), where))
+            self.read.append((tensor.clone(), where))
         return function(*args, **(kwargs or {}))
 
 

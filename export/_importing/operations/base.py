@@ -26,6 +26,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class Unsupported(Exception):
     """A form of an operation that is not implemented. The message completes its name, as in "with 8-bit floats"."""
 
+    kind = ""  # that name, which the interpreter fills in
+
 
 class NotKnown(Unsupported):
     """A value that decides a shape, and is not known while tracing."""

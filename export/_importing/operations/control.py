@@ -67,16 +67,14 @@ def _steps(limit: Value, going: Value, start: Sequence[Value], run: Run, body: G
             break
         places |= read
     most = None if limit is None else max(limit.item(), 0)
-    for index in itertools.count():
+    for index in range(_MOST_STEPS):
         if not is_known(values[0]):
             return None
         if index == most or not values[0].item():
             return index
-        if index == _MOST_STEPS:
-            return None
         for place, value in zip(sorted(places), run(part, np.array(index, np.int64), *values), strict=True):
             values[place] = value
-    raise AssertionError
+    return None
 
 
 def _until_done(limit: Value, going: Value, start: Sequence[Value], run: Run, body: Graph) -> tuple[Value, ...]:

@@ -13,6 +13,7 @@ import pytest
 import torch
 from flax import nnx
 from torch import nn
+from torch.nn import functional
 
 from pinnion import export, runtime
 from pinnion.runtime import PinnionError
@@ -148,6 +149,33 @@ def test_scripted_loops_hold_at_any_length(tmp_path):
     agree(model, module, torch.randn(4, 5, 3))
 
 
+@pytest.mark.slow
+def test_pytorchs_own_operations():
+    def each(layer, x):
+        z, fft = torch.complex(x, x.flip(1)), torch.fft
+        reals = [x.expm1(), x.log1p(), x.sinh(), x.cosh(), x.asinh(), (x + 1).acosh(), (x / 2).atanh(), x.erfc()]
+        reals += [
+            z.angle(),
+            z.imag,
+            torch.vdot(x[0, 0], x[0, 1]),
+            fft.rfftfreq(x.shape[1], 0.5),
+            x.unflatten(1, (2, 2)),
+        ]
+        reals += [fft.irfft(z), fft.irfftn(z, (4, 6)), functional.adaptive_avg_pool3d(x[None], (1, 3, 2))]
+        reals += [functional.adaptive_avg_pool2d(x, (3, 2))]
+        others = [
+            torch.polar(x, x),
+            z.conj() * z.conj_physical(),
+            fft.fftshift(z),
+            fft.ifftshift(z, 2),
+            fft.rfft(x, 5, 1),
+        ]
+        others += [fft.fft2(z), fft.ifft2(z, norm="forward"), fft.fftn(z), fft.ifftn(z, dim=(0, 2)), fft.rfftn(x)]
+        return {f"y{n}": y for n, y in enumerate(reals + [torch.view_as_real(y) for y in others])}
+
+    agree(export.from_torch(Module(each), torch.rand(2, 4, 3)), Module(each), torch.rand(3, 4, 5))
+
+
 def test_a_spectral_derivative_with_complex_constants():
     def derivative(layer, x):
         spectrum = 1j * torch.fft.fftfreq(x.shape[-1]) * torch.fft.fft(layer(x), norm="ortho")
@@ -158,8 +186,9 @@ def test_a_spectral_derivative_with_complex_constants():
     agree(model, module, torch.randn(5, 3))
 
 
-def test_a_size_that_python_read_is_not_reused():
-    module = Module(lambda layer, x: layer(x) / int(x.shape[1]))
+@pytest.mark.parametrize("read", [int, lambda size: torch.tensor([size])])
+def test_a_size_that_python_read_is_not_reused(read):
+    module = Module(lambda layer, x: layer(x) / read(x.shape[1]))
     model = export.from_torch(module, torch.randn(2, 4, 3))
     agree(model, module, torch.randn(9, 4, 3))
     with pytest.raises(
