@@ -47,7 +47,7 @@ test-slow: install-dev
 ## What does not fit into CI: the longest solves, and every case on the stand-in GPUs, and compiled for every GPU.
 test-exhaustive: install-dev
 	$(PYTEST) --dist worksteal -m exhaustive $(ARGS)
-	$(STAND_IN) -m "slow and not exhaustive" $(ARGS)
+	$(STAND_IN) -m "slow or exhaustive" $(ARGS)
 
 test-all: test test-slow test-exhaustive
 

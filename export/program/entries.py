@@ -16,6 +16,7 @@ from pinnion.runtime.support.memory import require_memory
 
 from .inputs import check_name
 from .stages import Arrays, Entry, Stage, StageCall, is_wide
+from .trees import Lone
 from .user_code import blamed
 
 _PROBE_ROWS = 7919  # a prime, so that no other axis is taken for the rows
@@ -97,7 +98,7 @@ class _Model:
 
     def predict(self, state: Arrays, arrays: list[jax.Array]) -> Arrays:
         result = self._fn(state, *arrays)
-        self._named = isinstance(result, Mapping)
+        self._named = isinstance(result, Mapping) and not isinstance(result, Lone)
         return named(result)
 
     def _of_varied(

@@ -16,7 +16,7 @@ from pinnion.runtime.format.manifest import Array
 from pinnion.runtime.format.slots import RANDOM
 
 from .stages import Arrays, is_wide
-from .trees import NamedTree, joined
+from .trees import Lone, NamedTree, joined
 
 try:
     from flax import linen, nnx
@@ -85,7 +85,7 @@ class NamesItsOutputs(nnx.Module):
 
 class _Nnx(Network):
     def __init__(self, model: nnx.Module) -> None:
-        self._outputs = model.outputs if isinstance(model, NamesItsOutputs) else ("y",)
+        self._outputs = model.outputs if isinstance(model, NamesItsOutputs) else ()
         self._graph, state = nnx.split(model)
         variables = jax.tree.flatten_with_path(state, is_leaf=lambda node: isinstance(node, nnx.Variable))[0]
         groups = {path: self._group(variable) for path, variable in variables}
@@ -95,7 +95,7 @@ class _Nnx(Network):
 
     def evaluate(self, state: Arrays, *inputs: jax.Array) -> Any:
         result = super().evaluate(state, *inputs)
-        return result if isinstance(result, Mapping) or self._outputs == ("y",) else {self._outputs[0]: result}
+        return result if isinstance(result, Mapping) or not self._outputs else Lone({self._outputs[0]: result})
 
     @staticmethod
     def _group(variable: Any) -> str:

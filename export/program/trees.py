@@ -12,6 +12,15 @@ from pinnion.runtime import PinnionError
 from pinnion.runtime.format.manifest import DTYPES
 
 
+class Lone(dict[str, Any]):
+    """A model's one output, under its name. A caller of the artifact gets just the array."""
+
+
+jax.tree_util.register_pytree_node(
+    Lone, lambda lone: (list(lone.values()), tuple(lone)), lambda names, arrays: Lone(zip(names, arrays, strict=True))
+)
+
+
 class NamedTree:
     """A pytree whose leaves are state, each named by its path. A random key is held as its integers."""
 

@@ -57,9 +57,9 @@ def test_a_file_keeps_its_names_and_its_weights_are_state(tmp_path, build):
     assert model.inputs == {"x": export.rows(3)}
     net = runtime.load(build(export.inference(model)))
     assert sorted(net.state) == ["buffers/mean", "params/b", "params/w"]
-    np.testing.assert_allclose(net(x)["flux"], answers(path, x)[0], atol=1e-6)
+    np.testing.assert_allclose(net(x), answers(path, x)[0], atol=1e-6)
     net.set_state({"params/w": np.zeros((3, 2), "float32")})
-    np.testing.assert_allclose(net(x)["flux"][7], np.tanh(net.state["params/b"]), atol=1e-6)
+    np.testing.assert_allclose(net(x)[7], np.tanh(net.state["params/b"]), atol=1e-6)
 
 
 def test_a_wrapped_model_keeps_its_weights_as_state(tmp_path):
@@ -82,7 +82,7 @@ def test_fine_tuning_moves_the_weights_and_not_the_scaling(tmp_path, build):
     net, y = runtime.load(build(program)), np.tanh(x[:, :2])
     for _ in range(400):
         net.step(x, y)
-    np.testing.assert_allclose(net(x)["flux"], y, atol=1e-2)
+    np.testing.assert_allclose(net(x), y, atol=1e-2)
     np.testing.assert_array_equal(net.state["buffers/mean"], program.state["buffers/mean"])
 
 
