@@ -21,6 +21,12 @@ def ocean():
     return nn.Sequential(*list(itertools.chain(*layers))[:-1])
 
 
+def dense():
+    """The convection network's shape."""
+    layers = [(nn.Linear(*pair), nn.ReLU()) for pair in itertools.pairwise((61, 128, 128, 128, 128, 148))]
+    return nn.Sequential(*list(itertools.chain(*layers))[:-1])
+
+
 class Column(nn.Module):
     def __init__(self, kind):
         super().__init__()
@@ -44,15 +50,17 @@ def peers(module, x):
 
 
 def imported(bench):
-    """A convolutional network, for one size and for any, and recurrent ones along a column."""
+    """A convolutional network, for one size and for any; a dense one; and recurrent ones along a column."""
     torch.manual_seed(0)
-    cnn, lstm, gru = ocean().eval(), Column(nn.LSTM).eval(), Column(nn.GRU).eval()
+    cnn, mlp, lstm, gru = ocean().eval(), dense().eval(), Column(nn.LSTM).eval(), Column(nn.GRU).eval()
     anywhere, levels = export.grid(1, 2, None, None), export.rows(60, 16)
     cases = [("ocean CNN, 60 by 80, `fixed`", "ocean", cnn, export.fixed(1, 2, 80, 100), (1, 2, 80, 100))]
     for height, width in (60, 80), (400, 400):
         cases.append(
             (f"ocean CNN, {height} by {width}, `grid`", "grid", cnn, anywhere, (1, 2, height + 20, width + 20))
         )
+    for rows in 1, 16, 1372:
+        cases.append((f"61-128x4-148, {rows:,} row{'s' * (rows > 1)}", "dense", mlp, export.rows(61), (rows, 61)))
     for (name, module), rows in itertools.product({"LSTM": lstm, "GRU": gru}.items(), (1, 16, 384)):
         cases.append((f"{name}, 60 levels, {rows} column{'s' * (rows > 1)}", name, module, levels, (rows, 60, 16)))
 

@@ -172,7 +172,7 @@ class Writer:
         if given:
             return given
         place = frozenset((name, at.counters.get(name)) for name in node.counters)
-        key = node, place, at.lanes if self._varies(node, at) else 0
+        key = node, place, (at.along, at.lanes) if self._varies(node, at) else None
         if key not in self._known:
             self._known[key] = self._value(node, at)
         return self._known[key]

@@ -15,6 +15,8 @@ PRODUCTS = {
     "odd sizes": (lambda x, w, b: jax.nn.relu(x @ w + b), normal((13, 27), (27, 21), (21,))),
     "transposed weights": (lambda x, w: x @ w.T, normal((50, 19), (35, 19), dtype="float64")),
     "one row": (lambda x, w, v: (x @ w, x @ v.T), normal((1, 61), (61, 148), (13, 61))),
+    "few rows, transposed": (lambda x, w: (x[0] @ w.T, x @ w.T), normal((3, 27), (77, 27))),
+    "one row of doubles": (lambda x, w: w @ x, normal(19, (45, 19), dtype="float64")),
     "one column": (lambda x, w: x @ w, normal((37, 20), (20, 1))),
     "accumulated": (lambda c, x, g: c + x.T @ g, normal((30, 33), (700, 30), (700, 33))),
     "symmetric, in blocks": (lambda j: j.T @ j, normal((601, 203), dtype="float64")),

@@ -27,6 +27,8 @@ from pinnion.export._kernels.expressions import (
 from pinnion.export._kernels.sums import can_split, in_parts
 from pinnion.export._kernels.writer import Position, Writer
 
+from ._crosswise import SHUFFLE_BYTES, turned
+
 _BLOCK_BYTES = 192 * 1024  # of a product's left operand: well within a level 2 cache
 _FILTER_BYTES = 224 * 1024  # of a convolution's weights: the same
 _LONGEST_EPILOGUE = 16  # operations; more are not worth a copy for each register
@@ -109,6 +111,9 @@ class _Reduction:
             strides = dict(factors[0].address.terms)
             self.inner = dict(sorted(self.inner.items(), key=lambda item: -abs(strides.get(item[0], 0))))
         self.depth_counter, self.depth = next(iter(self.inner.items()))
+        self.crosswise: Load | None = None  # a right operand that is stored transposed, as PyTorch's weights are
+        if product and len(self.inner) == 1 and (factors[1].address.stride(self.along) or 0) > 1:
+            self.crosswise = factors[1] if factors[1].address.stride(self.depth_counter) == 1 else None
         self.height, self.width = self._tile_shape(gathered, slides)
 
         self.places: dict[str, int] = {}  # those of the outer loops that run within a panel's
@@ -145,6 +150,8 @@ class _Reduction:
         registers, vectors = self.loops.machine.registers, math.ceil(self.columns / self.lanes)
         if not self.reduce.factors:
             return 1, self.lanes * (1 if gathered else 4)
+        if self.row_count == 1 and self.crosswise:
+            return 1, self.lanes * 4
         if self.row_count == 1:
             return 1, self.lanes * (2 if gathered else math.ceil(vectors / math.ceil(vectors / (registers - 4))))
 
@@ -263,17 +270,28 @@ class _Reduction:
             out.prepare([initial], cell)
         sums = [out.vector(initial, cell) for cell in cells]
         ranges = {name: (Affine(), Affine(size)) for name, size in self.inner.items()} | {self.depth_counter: depths}
+        if self.crosswise and not self.panel and self.depth_step == self.depth and cells[0].lanes == self.lanes:
+            count = SHUFFLE_BYTES // BYTES[self.crosswise.type]
+            for group in out.fold(Affine(), Affine(self.depth // count), sums, types):
+                for number, cell in enumerate(cells):
+                    terms = [cell.at({self.depth_counter: group * count + n}) for n in range(count)]
+                    if cell.lanes == self.lanes:
+                        terms = turned(out, self.crosswise, self.depth_counter, terms)
+                    for at in terms:
+                        sums[number] = self._add_term(sums[number], at)
+            ranges[self.depth_counter] = Affine(self.depth - self.depth % count), depths[1]
         for counters in self._folds(ranges, sums, types):
-            for number, cell in enumerate(cells):
-                at = cell.at(counters).giving({reduce.partial: sums[number]})
-                out.prepare(reduce.factors or [reduce.update], at)
-                if reduce.factors:
-                    left, right = (out.vector(factor, at) for factor in reduce.factors)
-                    sums[number] = out.emit(f"vector.fma {left}, {right}, {sums[number]} : {types[number]}")
-                else:
-                    sums[number] = out.vector(reduce.update, at)
+            sums[:] = [self._add_term(total, cell.at(counters)) for total, cell in zip(sums, cells, strict=True)]
         for cell, total in zip(cells, sums, strict=True):
             self.loops.finish(stores, cell.giving({reduce: total}))
+
+    def _add_term(self, total: str, at: Position) -> str:
+        out, reduce, at = self.out, self.reduce, at.giving({self.reduce.partial: total})
+        out.prepare(reduce.factors or [reduce.update], at)
+        if not reduce.factors:
+            return out.vector(reduce.update, at)
+        left, right = (out.vector(factor, at) for factor in reduce.factors)
+        return out.emit(f"vector.fma {left}, {right}, {total} : {at.vector(reduce.type)}")
 
     def _folds(
         self, ranges: Mapping[str, tuple[Affine, Affine]], sums: list[str], types: list[str]
