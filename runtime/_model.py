@@ -245,8 +245,8 @@ class Model:
     def _entry(self, name: str) -> Entry:
         if name not in self.manifest.entries:
             remedy = "Export it with export.training or train.program"
-            if name == "jacobian" and any(entry.axes for entry in self.manifest.entries.values()):
-                remedy = "A grid's would be dense: use jvp or vjp, or export the model for one size, with export.fixed"
+            if name == "jacobian" and any(key == "vjp" or e.axes for key, e in self.manifest.entries.items()):
+                remedy = "That of a grid or a large field would be dense: use jvp or vjp, from derivatives=True"
             elif name in ("jvp", "vjp", "jacobian"):
                 maker = "training" if "apply" in self.manifest.entries else "inference"
                 remedy = f"Export it with export.{maker}(..., derivatives=True)"

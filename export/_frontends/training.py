@@ -12,7 +12,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from pinnion.export.independence import require_independent_rows
-from pinnion.export.program.entries import row_entries
+from pinnion.export.program.entries import elements, row_entries
 from pinnion.export.program.inputs import conformed, declared
 from pinnion.export.program.models import adapt
 from pinnion.export.program.stages import LOSSES, Arrays, Entry, Program, Stage, StageCall, is_wide
@@ -22,6 +22,8 @@ from pinnion.runtime import PinnionError
 from pinnion.runtime.format.manifest import Array, to_stored
 
 from .objectives import Loss, Pullback, gradient_dtype
+
+_LARGEST_JACOBIAN = 1024  # along its shorter side. A field's would take longer to build than all the rest
 
 
 def training(
@@ -41,8 +43,8 @@ def training(
     `(loss, metrics)`, with a dict of metrics of that same shape. It gets the model in training mode. `examples`
     are as in `inference`, and may hold labels too.
 
-    `derivatives` adds `jvp`, `vjp` and `jacobian`, and `backward`: the weights' gradient for cotangents of `predict`'s
-    outputs, which `apply` takes. `loss` may then be None, and the program has no `step` or `gradient`.
+    `derivatives` adds `jvp`, `vjp`, `jacobian` unless it would be large, and `backward`: the weights' gradient for
+    cotangents of `predict`'s outputs, which `apply` takes. `loss` may then be None, for no `step` or `gradient`.
     """
     inputs, labels = declared(inputs), declared({} if labels is None else labels, "labels")
     if both := inputs.keys() & labels.keys():
@@ -73,6 +75,9 @@ def training(
     entries = row_entries(network.evaluate, inputs, derivatives, state) | updates
     if derivatives:
         pullback = Pullback(network, inputs, entries["vjp"].inputs)
+        cotangents = [array for name, array in entries["vjp"].inputs.items() if name not in inputs]
+        if min(elements(inputs.values()), elements(cotangents)) > _LARGEST_JACOBIAN:
+            del entries["jacobian"]
         if pullback.has_rows:
             with jax.enable_x64(is_wide(batch, state)), blamed(inputs):
                 require_independent_rows(network.evaluate, state, list(inputs.values()), "The model", derivatives=True)

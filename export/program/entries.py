@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -141,7 +141,7 @@ class _Model:
         """One pass for each input element of a row, or for each output element if those are fewer."""
         inputs, outputs = [self._inputs[name] for name in self.varied], [self.outputs[name] for name in self.varying]
         real = all(np.dtype(array.dtype).kind == "f" for array in (*inputs, *outputs))
-        reverse = real and _elements(outputs) < _elements(inputs)
+        reverse = real and elements(outputs) < elements(inputs)
         seeded = outputs if reverse else inputs
         rows = next((a.shape[:1] for a, spec in zip(arrays, self._inputs.values(), strict=True) if spec.rows), ())
         edges = np.cumsum([0, *(math.prod(array.shape) for array in seeded)])
@@ -167,7 +167,7 @@ class _Model:
         return blocks
 
 
-def _elements(arrays: list[Array]) -> int:
+def elements(arrays: Iterable[Array]) -> int:
     return sum(math.prod(array.shape) for array in arrays)
 
 

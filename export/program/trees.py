@@ -12,13 +12,16 @@ from pinnion.runtime import PinnionError
 from pinnion.runtime.format.manifest import DTYPES
 
 
+@jax.tree_util.register_pytree_node_class
 class Lone(dict[str, Any]):
     """A model's one output, under its name. A caller of the artifact gets just the array."""
 
+    def tree_flatten(self) -> tuple[list[Any], tuple[str, ...]]:
+        return list(self.values()), tuple(self)
 
-jax.tree_util.register_pytree_node(
-    Lone, lambda lone: (list(lone.values()), tuple(lone)), lambda names, arrays: Lone(zip(names, arrays, strict=True))
-)
+    @classmethod
+    def tree_unflatten(cls, names: tuple[str, ...], arrays: list[Any]) -> Lone:
+        return cls(zip(names, arrays, strict=True))
 
 
 class NamedTree:

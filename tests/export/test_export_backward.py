@@ -139,3 +139,12 @@ def test_rows_that_mix_only_in_evaluation_mode_are_refused():
 def test_a_missing_loss_is_refused_where_one_is_needed(message, given, derivatives):
     with pytest.raises(PinnionError, match=message):
         export.training(*given, variables=np.float32(2), derivatives=derivatives)
+
+
+def test_a_field_has_no_jacobian():
+    def entries(size):
+        inputs = {"u": export.fixed(size, size)}
+        return export.training(jnp.multiply, None, optax.sgd(1), inputs, variables=1.0, derivatives=True).entries
+
+    assert entries(32).keys() - entries(200).keys() == {"jacobian"}
+    assert {"vjp", "backward", "apply"} < entries(200).keys()
