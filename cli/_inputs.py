@@ -33,6 +33,9 @@ def read_inputs(
     outputs = [*(manifest.entries["predict"].outputs or ()), *manifest.metadata.get("fields", ())]
     if columns is None:
         table.refuse_titles([*inputs, *coordinates], outputs)
+    (name, first), *others = inputs.items()
+    if not others and table.names is None and any(extent.dim for extent in first.extents):  # a grid of numbers
+        labels = {name: column_names(name, [len(_chosen(table, columns)) if columns else table.width])}
     arrays = _select(table, labels, columns, table.series([*inputs, *coordinates], outputs))
     return {name: _conform(arrays[name], array, f"{path}: '{name}'") for name, array in inputs.items()}
 

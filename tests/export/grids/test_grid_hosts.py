@@ -82,6 +82,12 @@ def test_the_commands(artifact, tmp_path):
     assert_same(np.load(tmp_path / "out.npz"), answers)
 
 
+def test_a_table_of_numbers_is_a_grid(build, tmp_path):
+    artifact = build(export.inference(jnp.diff, {"h": export.grid(None, None)}))
+    (tmp_path / "h.csv").write_text("1,2,4\n8,16,32\n")
+    assert pinnion("predict", artifact, tmp_path / "h.csv").out.split()[1:] == ["1.0,2.0", "8.0,16.0"]
+
+
 @pytest.fixture(params=["cpu", "gpu", "gpu, from the host's arrays"])
 def host(request, artifact, stand_in):
     if request.param == "gpu":
