@@ -7,9 +7,9 @@ windows of up to a few sizes, and a host covers any grid with windows that overl
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from operator import ge
 from typing import Any
 
 import jax
@@ -46,8 +46,8 @@ def grid_entries(fn: Function, inputs: Mapping[str, Array], derivatives: bool, s
         raise PinnionError(
             "export.rows and export.grid do not mix. Declare the rows as an axis of the grid, with None."
         )
-    count = max(len(array.extents) for array in inputs.values())
-    inputs = {name: _aligned(array, count) for name, array in inputs.items()}
+    fullest = max(inputs.values(), key=lambda array: len(array.extents))
+    inputs, count = {name: _aligned(array, fullest) for name, array in inputs.items()}, len(fullest.extents)
     sizing = Sizing(lambda state, given: named(fn(state, *map(given.get, inputs))), state, inputs, count)
     at_base = {name: array.on([sizing.base] * count) for name, array in inputs.items()}
     whole = row_entries(fn, at_base, derivatives, state)
@@ -59,20 +59,23 @@ def grid_entries(fn: Function, inputs: Mapping[str, Array], derivatives: bool, s
         for name, seeded, wanted in ("jvp", inputs, sizing.outputs), ("vjp", sizing.outputs, own):
             seeds = [array for array in seeded.values() if np.dtype(array.dtype).kind in "fc"]
             given = dict(zip(whole[name].inputs, [*inputs.values(), *seeds], strict=True))
-            derived = Sizing(_function(local[name], wanted), state, given, count, sizing.axes)
+            derived = Sizing(_function(local[name].stages[0], wanted), state, given, count, sizing.axes)
             entries[name] = _entry(name, whole[name], derived, state)
     return entries
 
 
-def _aligned(array: Array, count: int) -> Array:
-    """An input with fewer Nones has the grid's last axes."""
-    extents = [replace(extent, axis=extent.axis + count - len(array.extents)) for extent in array.extents]
-    return replace(array, extents=tuple(extents))
+def _aligned(array: Array, fullest: Array) -> Array:
+    """An input with fewer Nones has the axes that broadcasting would give it, or else the grid's last."""
+    axes = {extent.dim - len(fullest.shape): extent.axis for extent in fullest.extents}
+    places = [extent.dim - len(array.shape) for extent in array.extents]
+    if not axes.keys() >= set(places):
+        axes = dict(zip(reversed(places), reversed(axes.values()), strict=False))
+    return replace(array, extents=tuple(replace(x, axis=axes[n]) for x, n in zip(array.extents, places, strict=True)))
 
 
-def _function(entry: Entry, wanted: Collection[str]) -> Function:
+def _function(stage: Stage, wanted: Collection[str]) -> Function:
     def call(state: Arrays, inputs: Arrays) -> Arrays:
-        results, _ = entry.stages[0].fn(StageCall(state, inputs, {}, jnp.zeros(2, int), 0, "cpu"))
+        results, _ = stage.fn(StageCall(state, inputs, {}, jnp.zeros(2, int), 0, "cpu"))
         return {name: result for name, result in results.items() if name in wanted}
 
     return call
@@ -96,9 +99,8 @@ def _entry(name: str, whole: Entry, sizing: Sizing, state: State) -> Entry:
         stages.append(Stage(f"{name}_{'x'.join(map(str, sizes))}", run))
     returns: Any = "array" if name == "vjp" and len(sizing.outputs) == 1 else whole.returns
     grid = stored.Entry(sizing.inputs, sizing.outputs, (), {}, returns, axes=sizing.axes, tiles=tuple(tiles))
-    entry = Entry(sizing.inputs, stages, returns, list(sizing.outputs), grid=grid)
-    _compare(_function(whole, sizing.outputs), entry, grid, state)
-    return entry
+    _compare(_function(whole.stages[0], sizing.outputs), grid, stages, state)
+    return Entry(sizing.inputs, stages, returns, list(sizing.outputs), grid=grid)
 
 
 def _tile_sizes(sizing: Sizing) -> list[tuple[int, ...]]:
@@ -121,40 +123,22 @@ def _tile_sizes(sizing: Sizing) -> list[tuple[int, ...]]:
     return list(dict.fromkeys(found))
 
 
-def _compare(whole: Function, entry: Entry, grid: stored.Entry, state: State) -> None:
-    """Tiles against the whole array, on the smallest grid and on one of several tiles, for what traces cannot show.
-
-    Python may branch on a size, and the check vectors see only the tiles.
-    """
+def _compare(whole: Function, grid: stored.Entry, tiles: Sequence[Stage], state: State) -> None:
+    """Tiles against the whole array, on a grid of several. The check vectors see only the tiles."""
     axes, random = grid.axes, np.random.default_rng(0)
     state = {  # zeros would hide a difference
-        name: array + (array == 0) * random.uniform(0, 0.1, array.shape).astype(array.dtype)
-        if array.dtype.kind == "f"
-        else array
-        for name, array in state.items()
+        name: x + (x == 0) * random.uniform(0, 0.1, x.shape).astype(x.dtype) if x.dtype.kind == "f" else x
+        for name, x in state.items()
     }
-    number = next(
-        n for n, tile in enumerate(grid.tiles) if all(map(operator.ge, tile.periods, (a.fewest for a in axes)))
-    )
-    tile, stage = grid.tiles[number], entry.stages[number]
-    tiled = jax.jit(
-        lambda state, inputs: stage.fn(StageCall(state, inputs, {}, jnp.zeros(2, int), 0, "cpu"))[0],
-        compiler_options=quick_options(),
-    )
-    smallest = [min(filter(None, axis.least)) for axis in axes]
-    several = [(count + 1) * a.period + max(a.least) % a.period for count, a in zip(tile.periods, axes, strict=True)]
-    for sizes in smallest, several:
-        inputs = {name: sample(array.on(sizes), 0, seed) for seed, (name, array) in enumerate(grid.inputs.items())}
-        outputs = {name: np.empty(array.on(sizes).shape, array.dtype) for name, array in grid.outputs.items()}
-        for window in grids.plan(replace(grid, tiles=(tile,)), sizes)[1]:
-            window.deliver(grid, jax.device_get(tiled(state, window.inputs(grid, tile, inputs))), outputs)
-        try:
-            compiled = jax.jit(whole, compiler_options=quick_options()).lower(state, inputs)
-        except Exception:  # the model may ask for a larger grid than it needs
-            continue
-        for name, answer in compiled.compile()(state, inputs).items():
-            result, answer = to_stored(outputs[name]), to_stored(np.asarray(answer))
-            if result.shape != answer.shape or largest_error(result, answer) > _ROUNDINGS * rounding(answer):
-                raise NotLocal(
-                    f"'{name}'", f"{SIZED}, since at {' by '.join(map(str, sizes))} its tiles give other values"
-                )
+    fewest = [axis.fewest for axis in axes]
+    tile, stage = next(pair for pair in zip(grid.tiles, tiles, strict=True) if all(map(ge, pair[0].periods, fewest)))
+    sizes = [(count + 1) * a.period + max(a.least) % a.period for count, a in zip(tile.periods, axes, strict=True)]
+    inputs = {name: sample(array.on(sizes), 0, seed) for seed, (name, array) in enumerate(grid.inputs.items())}
+    outputs = {name: np.empty(array.on(sizes).shape, array.dtype) for name, array in grid.outputs.items()}
+    tiled, whole = (jax.jit(f, compiler_options=quick_options()) for f in (_function(stage, outputs), whole))
+    for window in grids.plan(replace(grid, tiles=(tile,)), sizes)[1]:
+        window.deliver(grid, jax.device_get(tiled(state, window.inputs(grid, tile, inputs))), outputs)
+    for name, answer in whole(state, inputs).items():
+        result, answer = to_stored(outputs[name]), to_stored(np.asarray(answer))
+        if result.shape != answer.shape or largest_error(result, answer) > _ROUNDINGS * rounding(answer):
+            raise NotLocal(f"'{name}'", f"{SIZED}, since at {' by '.join(map(str, sizes))} its tiles give other values")

@@ -6,7 +6,7 @@ compared, and their numbers combined as vectors.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from pinnion.runtime.format.manifest import Array
 from ._plain import plain
 
 CONSTANT = "constant"
+_RESHAPES = "broadcast_in_dim", "reshape", "squeeze"
 _SIZES = (
     "shape",
     "new_sizes",
@@ -81,6 +82,24 @@ class Trace:
         self.numbers = np.array(self._numbers, np.int64)
         self.inputs = dict(zip(sorted(inputs), self.graph.inputs[len(state) :], strict=True))
         self.outputs = dict(zip(self.results, self.graph.outputs, strict=True))
+
+    def outline(self, numbers: np.ndarray) -> list[Any]:
+        """What the graph does with these numbers, less the steps that JAX leaves out where an axis has one element."""
+
+        def read(*ranges: range) -> list[list[int]]:
+            return [numbers[places].tolist() for places in ranges]
+
+        def cuts(views: Iterable[View]) -> list[Any]:
+            return [(read(v.start, v.shape), v.strides) for v in views if read(v.shape) != read(v.whole)]
+
+        found = []
+        for node in all_nodes(self.graph):
+            found += cuts(node.operands + (node.body.outputs if node.body else ()))
+            if node.name == CONSTANT:
+                found.append(_bits(self.constants[node.constant]))
+            elif node.name not in _RESHAPES:
+                found.append((node.name, node.others, read(node.sizes, *node.shapes)))
+        return found + cuts(self.graph.outputs) + read(*(view.shape for view in self.graph.outputs))
 
     def other_constants(self, other: Trace) -> set[int]:
         pairs = enumerate(zip(self.constants, other.constants, strict=True))
@@ -143,6 +162,12 @@ class Trace:
         outputs = tuple(view(atom, None) for atom in jaxpr.outvars)
         self.made += wholes
         return Graph(tuple(wholes[: len(jaxpr.invars)]), tuple(nodes), outputs)
+
+
+def all_nodes(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
+        yield node
+        yield from all_nodes(node.body) if node.body else ()
 
 
 def _bits(constant: Any) -> bytes:

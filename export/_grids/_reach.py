@@ -25,6 +25,7 @@ _PLACES = "treats each place along the axis differently"
 _SPREADS = "spreads an edge's values along the whole axis"
 _REARRANGES = "rearranges the axis"
 SIZED = "depends on the grid's size"
+UNKNOWN = "cannot be followed along a grid (for work at each point alone, declare the points with export.rows)"
 
 
 class NotLocal(PinnionError):
@@ -176,7 +177,7 @@ class Reach:
             if self._numbers[old] != self._numbers[new] or (node.name == "rev" and dim in eqn.params["dimensions"]):
                 raise refusal(node, _REARRANGES)
         elif (kept := kept_axes(eqn)) is None or kept[number].get(field.dim) != dim:
-            raise refusal(node, _COMBINES if kept else "may combine values along the whole axis")
+            raise refusal(node, _COMBINES if kept else UNKNOWN)
         elif dim in worked_axes(eqn, kept, len(shape)):
             raise refusal(node, _PLACES)
         return field._replace(dim=dim)
@@ -185,10 +186,13 @@ class Reach:
         order = list(node.eqn.params["dimensions"] or range(len(old)))
         before, after = [self._numbers[old[n]] for n in order], [self._numbers[place] for place in new]
         place = order.index(field.dim)
-        copies, odd = divmod(field.copies * math.prod(before[:place]), math.prod(after[:dim]))
-        if odd or (copies and after[dim] % copies):
-            raise refusal(node, _REARRANGES)
+        outer, new_outer = math.prod(before[:place]), math.prod(after[:dim])
         inner, new_inner = math.prod(before[place + 1 :]), math.prod(after[dim + 1 :])
+        if not (field.copies or new_outer % outer or new_inner % inner):  # no other axis has been merged into it
+            return Field(dim, copies=0)
+        copies, odd = divmod(max(field.copies, 1) * outer, new_outer)
+        if odd or after[dim] % copies:
+            raise refusal(node, _REARRANGES)
         return Field(dim, copies, *(-(-count * inner // new_inner) for count in (field.left, field.right)))
 
     def _pad(self, node: Node, state: State, dim: int) -> Field:

@@ -1,17 +1,18 @@
 """How a model depends on its grid's sizes, from traces at a few of them.
 
 Along each axis it is traced at a large size, and at a far larger one. That gives how fast each number of the graph
-grows. A trace for each size within a period gives the rest.
+grows. A trace for each size within a period gives the rest, and traces at some smaller sizes confirm it.
 """
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import itertools
 import math
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Any
 
 import numpy as np
@@ -21,12 +22,13 @@ from pinnion.runtime import PinnionError
 from pinnion.runtime.format.grids import takes
 from pinnion.runtime.format.manifest import Array, Axis, Extent
 
-from ._graph import Graph, Node, Trace, View
-from ._reach import SIZED, Field, NotLocal, Reach, refusal
+from ._graph import Graph, Trace, View, all_nodes
+from ._reach import SIZED, UNKNOWN, Field, NotLocal, Reach, refusal
 
 _BASES = (*range(960, 960 + 16), 9600)  # tried in turn: a model may take only some remainders, or need a wide grid
 _FURTHER = 5760  # it is also made a multiple of any period that the model's strides could give
 _LONGEST_PERIOD = 128
+_RUNGS = 0, 1, 3, 9, 27, 81, 243  # which of the sizes below the base are traced, counting from the smallest
 
 
 class Sizing:
@@ -52,6 +54,7 @@ class Sizing:
         self.steps = growth * np.array(periods)[:, None] // further  # for each axis, what a period adds to each number
         self.offsets: list[dict[int, np.ndarray]] = [{} for _ in periods]  # and the rest, for each remainder
         self.axes = tuple(self._axis(axis, period, far[axis]) for axis, period in enumerate(periods))
+        self._confirm(further)
         self.inputs = {name: self._array(self.trace.inputs[name], array.dtype) for name, array in inputs.items()}
         self.outputs = {
             name: self._array(view.shape, self.trace.results[name].dtype.name)
@@ -69,12 +72,55 @@ class Sizing:
         return Array(tuple(sizes.tolist()), dtype, extents=tuple(extents))
 
     def largest(self, periods: Sequence[int]) -> np.ndarray:
-        """Each number's greatest value on a grid of so many periods. One that follows several axes is a product."""
+        """Each number's greatest value on a grid of so many periods."""
+        return self._numbers(periods, [np.max(list(offsets.values()), 0) for offsets in self.offsets])
+
+    def _numbers(self, periods: Sequence[int], offsets: Sequence[np.ndarray]) -> np.ndarray:
+        """One that follows several axes is a product."""
         base, found = self.trace.numbers, self.trace.numbers
-        for count, steps, offsets in zip(periods, self.steps, self.offsets, strict=True):
-            own = steps * count + np.max(list(offsets.values()), 0)
+        for count, steps, offset in zip(periods, self.steps, offsets, strict=True):
+            own = steps * count + offset
             found = np.where(self._shared, found.astype(object) * own // np.maximum(base, 1), found + own - base)
         return found.astype(np.int64)
+
+    def _holds(self, sizes: Sequence[int]) -> bool:
+        """Whether the model does on this grid what its large traces foretell."""
+        periods, remainders = zip(
+            *(divmod(n, axis.period) for n, axis in zip(sizes, self.axes, strict=True)), strict=True
+        )
+        foretold = self._numbers(periods, [offsets[n] for offsets, n in zip(self.offsets, remainders, strict=True)])
+        with contextlib.suppress(Exception):
+            trace = self._at(sizes)
+            return trace.outline(trace.numbers) == self.trace.outline(foretold)
+        return False
+
+    def _confirm(self, further: int) -> None:
+        """Python may branch on a size. The model is not offered for the small grids on which it does something else."""
+        if self._within:
+            for number, axis in enumerate(self._within):
+                self._start(number, min(filter(None, axis.least)))
+            return
+        for group in dict.fromkeys([*((axis,) for axis in range(self._count)), tuple(range(self._count))]):
+            taken = {axis: [n for n in range(self.base) if takes(self.axes[axis], n)] + [self.base] for axis in group}
+
+            def grid(rung: int, taken: dict[int, list[int]] = taken) -> list[int]:
+                return [taken[n][: rung + 1][-1] if n in taken else self.base for n in range(self._count)]
+
+            if wrong := [rung for rung in _RUNGS if not self._holds(grid(rung))]:
+                if wrong[-1] == _RUNGS[-1]:
+                    raise NotLocal("what it does", f"{SIZED}, as on one of {' by '.join(map(str, grid(wrong[-1])))}")
+                rungs = range(wrong[-1] + 1, _RUNGS[_RUNGS.index(wrong[-1]) + 1])
+                right = rungs.start + bisect.bisect(rungs, False, key=lambda rung: self._holds(grid(rung)))
+                for axis in group:
+                    self._start(axis, grid(right)[axis])
+        if not self._holds([self.base + further] * self._count):
+            raise NotLocal("what it does", f"{SIZED}, when all of its axes grow")
+
+    def _start(self, number: int, size: int) -> None:
+        axis = self.axes[number]
+        least = tuple(old and max(old, size + (old - size) % axis.period) for old in axis.least)
+        fewest = max(axis.fewest, max(least) // axis.period)
+        self.axes = (*self.axes[:number], replace(axis, least=least, fewest=fewest), *self.axes[number + 1 :])
 
     def _at(self, sizes: Sequence[int]) -> Trace:
         if not all(map(takes, self._within, sizes)):
@@ -103,9 +149,9 @@ class Sizing:
             trace = self._along(axis, further)
         except Exception as error:
             raise _failure(error, f"if only n{axis + 1} grows") from error
-        for ours, theirs in itertools.zip_longest(_nodes(self.trace.graph), _nodes(trace.graph)):
+        for ours, theirs in itertools.zip_longest(all_nodes(self.trace.graph), all_nodes(trace.graph)):
             if ours != theirs and not (ours and ours.body):
-                raise refusal(ours or theirs, SIZED)
+                raise refusal(ours or theirs, UNKNOWN if ours and ours.name == "while" else SIZED)
         if trace.graph != self.trace.graph:
             raise NotLocal("what it does", SIZED)
         return trace
@@ -177,15 +223,9 @@ def _failure(error: Exception, when: str) -> Exception:
     )
 
 
-def _nodes(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        yield node
-        yield from _nodes(node.body) if node.body else ()
-
-
 def _strides(graph: Graph) -> Iterator[int]:
     views: list[View] = [*graph.outputs]
-    for node in _nodes(graph):
+    for node in all_nodes(graph):
         views += node.operands
         yield from node.eqn.params.get("window_strides", ()) if node.eqn else ()
     yield from (stride for view in views for stride in view.strides)

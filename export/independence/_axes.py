@@ -94,6 +94,8 @@ def kept_axes(eqn: JaxprEqn) -> list[Kept] | None:
         return alike(range(rank - len(params["fft_lengths"])))
     if name in _OF_MATRICES:
         return alike(range(rank - 2 + (name == "lu_pivots_to_permutation")))
+    if name == "tridiagonal_solve":
+        return alike(range(len(result) - 2))
     if name == "triangular_solve":
         return [_same(range(rank - 2)), _same([*range(rank - 2), rank - 2 + params["left_side"]])]
     if name == "dynamic_slice":

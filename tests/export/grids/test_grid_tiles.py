@@ -156,7 +156,10 @@ def test_inputs_share_the_last_axes_and_points_may_be_flattened():
         (lambda x: x.at[len(x) // 2].set(0), "rearranges"),
         (lambda x: jnp.diff(x) * len(x), "a constant of `mul` depends on the grid's size"),
         (lambda x: x if len(x) < 2000 else jnp.sin(x), "depends on the grid's size"),
-        (lambda x: x if len(x) > 20 else 2 * x, "at 1 by 1 its tiles give other values"),
+        (lambda x: x / min(x.shape), "depends on the grid's size"),
+        (lambda x: x if min(x.shape) < 5000 else -x, "when all of its axes grow"),
+        (lambda x: jnp.log(x - 200) * jnp.repeat(jnp.array([-1, 1]), len(x) // 2)[:, None], "rearranges"),
+        (jax.vmap(jax.vmap(lambda x: lax.while_loop(lambda x: x > 1, jnp.sqrt, x))), "`while` cannot be followed"),
         (lambda x: x[0], "does not have n1"),
         (lambda x: x.ravel(), "does not have n1"),
         (lambda x: jax.image.resize(x, (64, 64), "linear"), "depends on the grid's size"),
@@ -180,6 +183,39 @@ def test_a_model_that_is_not_local_is_refused(model, cause):
 def test_a_model_that_takes_only_some_grids_is_refused(model, message):
     with pytest.raises(PinnionError, match=rf"(?s){message}.*export\.fixed"):
         export.inference(model, {"x": export.grid(None, None)})
+
+
+@pytest.mark.parametrize(
+    ("model", "least"),
+    [
+        (lambda x: x if min(x.shape) <= 8 else jnp.roll(x, 4, 0), [9, 9]),
+        (lambda x: 2 * x if 8 <= len(x) < 64 else x, [64, 1]),
+        (lambda x: x + jnp.broadcast_to(jnp.ones((1, 1)), x.shape), [1, 1]),
+    ],
+)
+def test_small_grids_on_which_python_does_something_else_are_not_offered(model, least):
+    axes = export.inference(model, {"x": export.grid(None, None)}).entries["predict"].grid.axes
+    assert [axis.least for axis in axes] == [(size,) for size in least]
+
+
+@pytest.mark.parametrize("size", [4, pytest.param(3, marks=pytest.mark.exhaustive)])
+def test_flax_circular_transposed_convolution(size):
+    model = nnx.ConvTranspose(2, 2, (size, 3), (2, 1), padding="CIRCULAR", rngs=nnx.Rngs(0))
+    program = export.inference(model, {"x": export.grid(1, None, None, 2)}, derivatives=True)
+    for sizes in (3, 2), (50, 71):
+        assert compare(model, tiled(program), program.entries["predict"].grid, sizes)
+
+
+def test_a_profile_a_flag_and_a_solve_in_each_column():
+    def model(x, latitude, flag):
+        ones = jnp.ones_like(x)
+        solved = lax.linalg.tridiagonal_solve(ones.at[..., 0].set(0), 4 + x * x, ones.at[..., -1].set(0), x[..., None])
+        return latitude * lax.cond(flag > 0, lambda x: jnp.roll(x, 1, 0), jnp.sin, solved[..., 0])
+
+    program = export.inference(
+        model, {"x": export.grid(None, None, 3), "latitude": export.grid(None, 1, 1), "flag": export.fixed()}
+    )
+    assert compare(model, tiled(program), program.entries["predict"].grid, (70, 41))
 
 
 def test_a_refusal_has_the_users_line():

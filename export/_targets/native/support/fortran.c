@@ -49,11 +49,12 @@ __attribute__((cold)) static int wrong_shape(handle *net, const entry *e, const 
         sizes[first_point_axis(kind, layout) + i] = fits ? counts[i] : -1;
     for (int i = 0; i < own_axes(kind) + point_axes(kind, layout); i++) {
         sprintf(found + strlen(found), "%s%" PRId64, i ? ", " : "", given->shape[i]);
-        sprintf(wanted + strlen(wanted), sizes[i] < 0 ? "%sn" : "%s%" PRId64, i ? ", " : "", sizes[i]);
+        sprintf(wanted + strlen(wanted), sizes[i] >= 0 ? "%s%" PRId64 : layout.point_axes > 1 ? "%s:" : "%sn",
+                i ? ", " : "", sizes[i]);
     }
     layout.points_first = !layout.points_first;
     const char *hint = fits                             ? " Give every array the same number of points."
-                       : e->tiles                       ? " Without points_first, its axes are Python's in reverse."
+                       : e->tiles                       ? " Check points_first, and ask shapes for an output's."
                        : !rows_fit(kind, given, layout) ? ""
                        : layout.points_first            ? " For x(point, feature), pass points_first=.true."
                                                         : " For x(feature, point), leave out points_first.";
