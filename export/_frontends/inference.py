@@ -11,7 +11,7 @@ from pinnion.export._grids import grid_entries
 from pinnion.export.independence import require_independent_rows
 from pinnion.export.program.entries import row_entries
 from pinnion.export.program.inputs import conformed, declared
-from pinnion.export.program.models import adapt
+from pinnion.export.program.models import adapt, require_imported
 from pinnion.export.program.stages import Program, is_wide
 from pinnion.export.program.user_code import blamed
 from pinnion.runtime.format.manifest import Array
@@ -32,6 +32,7 @@ def inference(
     `examples` gives real values of the inputs, as in `{"x": rows}`, for the check vectors. The artifact keeps a few.
     A model from `from_onnx` or `from_torch` knows its `inputs`, so they may be left out.
     """
+    require_imported(model)
     inputs = declared(getattr(model, "inputs", None) if inputs is None else inputs)
     examples = conformed(examples, inputs)
     network = adapt(model, variables, inputs)

@@ -18,6 +18,7 @@ Framework = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 
 _TOLERANCES = {2: 2e-2, 4: 2e-4, 8: 1e-6}  # by a float's bytes, as a share of an output's largest value
 _FULL_DOUBLE = 1e-11
+_GROSS = 5e-2
 # Sizes to try for a dynamic first axis, and for any other, until the model takes them.
 _SIZES = (3, 32), (3, 64), (3, 3), (1, 32), (2, 96), (1, 128), (1, 224), (1, 256), (1, 1)
 
@@ -67,11 +68,24 @@ def runnable_shapes(inputs: Sequence[Input], framework: Framework, name: str) ->
     return list(shapes)
 
 
-def compare(function: Function, framework: Framework, name: str, trials: Sequence[Sequence[np.ndarray]]) -> None:
-    """Raises unless the two agree on every trial. A trial on which the framework itself fails is passed over."""
+def compare(
+    function: Function,
+    framework: Framework,
+    name: str,
+    trials: Sequence[Sequence[np.ndarray]],
+    magnified: Sequence[np.ndarray] = (),
+) -> None:
+    """Raises unless the two agree on every trial. A trial on which the framework itself fails is passed over.
+
+    `magnified` is also tried at a hundred times its size, where limits set in. The model is not meant for such values,
+    and may lose its precision on them, so only a gross difference counts.
+    """
     compiled, compared = jax.jit(function.__call__, compiler_options=quick_options()), False
-    for inputs in trials:
+    large = [np.asarray(100 * x) if x.dtype.kind in "fc" else x for x in magnified]
+    for inputs in filter(None, [*trials, large]):
         if (wanted := attempt(framework, inputs)) is None:
+            continue
+        if inputs is large and not all(np.isfinite(want).all() for want in wanted):
             continue
         with jax.enable_x64(function.is_wide):
             found = [np.asarray(y) for y in compiled(function.weights, *inputs)]
@@ -79,9 +93,10 @@ def compare(function: Function, framework: Framework, name: str, trials: Sequenc
             if y.shape != want.shape:
                 raise _mismatch(name, output, inputs, f"has shape {y.shape} in place of {want.shape}")
             error, compared = difference(y, want), compared or not want.size or bool(np.isfinite(want).any())
-            allowed = tolerance(y, *inputs)
+            allowed = _GROSS if inputs is large else tolerance(y, *inputs)
             if error > allowed and error > allowed + 30 * _sensitivity(framework, inputs, place, want):
-                raise _mismatch(name, output, inputs, f"differs by {error:.1e} of its largest value")
+                where = " at values near 100" * (inputs is large)
+                raise _mismatch(name, output, inputs, f"differs by {error:.1e} of its largest value{where}")
             if allowed == _TOLERANCES[8] and _FULL_DOUBLE < error < allowed and name == "PyTorch":
                 warnings.warn(
                     f"'{output}' agrees with PyTorch to only {error:.0e}. Its exporter may have rounded a constant.",

@@ -16,12 +16,13 @@ from .extras import first_line
 from .function import Input
 from .model import usable_names
 
+_SCRIPTED = {"sym_size": "size", "sym_numel": "numel", "lift_fresh_copy": "clone"}
 _SIZE = re.compile(r"L\['(\w+)'\]\.size\(\)\[(\d+)\]")
 _ARITHMETIC = re.compile(r"(?!.*(\*\*|<<))([\d\s()+\-*/%<>=!,]|and|or|not|min|max)*")
 
 
-class Scripted(torch.nn.Module):
-    """The program with flat inputs. Its weights are those of `script`, and keep their names there."""
+class Flat(torch.nn.Module):
+    """The program with flat inputs. Its weights are those of `body`, and keep their names there."""
 
     def __init__(self, program: torch.export.ExportedProgram) -> None:
         super().__init__()
@@ -29,32 +30,40 @@ class Scripted(torch.nn.Module):
         module = program.module(check_guards=False)
         module.graph.set_codegen(torch.fx.graph.CodeGen())
         for node in reversed(module.graph.nodes):
+            node.kwargs = {key: "cpu" if key == "device" else value for key, value in node.kwargs.items()}
+            if node.op == "call_function" and "_assert" in str(node.target):
+                module.graph.erase_node(node)
+        self.body: Any = torch.fx.GraphModule(module, module.graph)
+        self.eval()
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        return pytree.tree_unflatten(self.body(*inputs), self._structure)
+
+
+class Scripted(Flat):
+    """The same, as TorchScript."""
+
+    def __init__(self, program: torch.export.ExportedProgram) -> None:
+        super().__init__(program)
+        self.body.graph.eliminate_dead_code()  # while its operations still say what they change in place
+        for node in self.body.graph.nodes:
             _make_scriptable(node)
-        module.graph.eliminate_dead_code()
+        self.body.recompile()
         try:
-            self.script = torch.jit.script(torch.fx.GraphModule(module, module.graph)).eval()
+            self.body = torch.jit.script(self.body).eval()
         except Exception as error:
             raise PinnionError(
                 f"This exported program cannot be imported: {first_line(error)}. "
                 "Give export.from_torch the module itself, or TorchScript."
             ) from error
-        self.eval()
-
-    def forward(self, *inputs: torch.Tensor) -> Any:
-        return pytree.tree_unflatten(self.script(*inputs), self._structure)
 
 
 def _make_scriptable(node: torch.fx.Node) -> None:
-    if node.op == "call_function" and "_assert" in str(node.target):
-        node.graph.erase_node(node)
-    elif node.op == "placeholder":
+    if node.op == "placeholder":
         node.type = None
     elif isinstance(node.target, torch._ops.OpOverload):
-        name = node.target.overloadpacket.__name__
-        node.target = (
-            getattr(torch.ops.aten, name[4:]) if name in ("sym_size", "sym_numel") else node.target.overloadpacket
-        )
-        node.kwargs = {key: "cpu" if key == "device" else value for key, value in node.kwargs.items()}
+        packet = node.target.overloadpacket
+        node.target = getattr(torch.ops.aten, _SCRIPTED[packet.__name__]) if packet.__name__ in _SCRIPTED else packet
 
 
 def inputs_of(program: torch.export.ExportedProgram) -> list[Input]:

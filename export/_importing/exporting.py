@@ -17,9 +17,12 @@ import torch
 from torch.onnx._internal.torchscript_exporter.registration import registry
 
 from .operations import OPERATIONS
-from .operations.aten import PREFIX
+from .operations.aten import LEVEL_ROOT, PREFIX
 
 _OPSET = 20
+_ROOTS = "aten::std", "aten::std_mean", "aten::frobenius_norm"
+_BROADCASTING = {"atan2", "floor_divide", "hypot", "logaddexp"}
+_SAME_SHAPE = "_norm", "_scatter", "detach", "hardtanh", "log_sigmoid", "relu6", "roll", "softplus"
 
 
 @contextlib.contextmanager
@@ -64,15 +67,30 @@ def _passing_through() -> Iterator[None]:
     for opset in range(9, _OPSET + 1):  # these fill the table when they are first imported
         importlib.import_module(f"torch.onnx._internal.torchscript_exporter.symbolic_opset{opset}")
     names = {f"aten::{kind.removeprefix(PREFIX)}" for kind in OPERATIONS if kind.startswith(PREFIX)}
-    before = {name: registry._registry.pop(name) for name in names & registry._registry.keys()}
+    symbolics = {name: _passed_through(name.removeprefix("aten::")) for name in names}
+    symbolics |= {name: _with_level_root(registry._registry[name].get(_OPSET)) for name in _ROOTS}
+    before = {name: registry._registry.pop(name) for name in symbolics.keys() & registry._registry.keys()}
     try:
-        for name in names:
-            torch.onnx.register_custom_op_symbolic(name, _passed_through(name.removeprefix("aten::")), _OPSET)
+        for name, symbolic in symbolics.items():
+            torch.onnx.register_custom_op_symbolic(name, symbolic, _OPSET)
         yield
     finally:
-        for name in names:
+        for name in symbolics:
             registry._registry.pop(name, None)
         registry._registry.update(before)
+
+
+def _with_level_root(original: Any) -> Callable[..., Any]:
+    """The exporter's own spelling, but with PyTorch's derivative of 0 where its last square root is of 0."""
+
+    def symbolic(g: Any, *arguments: Any) -> Any:
+        results = original(g, *arguments)
+        root, *rest = results if isinstance(results, tuple) else (results,)
+        if root.node().kind() == "onnx::Sqrt":
+            root = g.op(LEVEL_ROOT, root.node().input()).setType(root.type())
+        return (root, *rest) if rest else root
+
+    return symbolic
 
 
 def _passed_through(name: str) -> Callable[..., Any]:
@@ -82,7 +100,9 @@ def _passed_through(name: str) -> Callable[..., Any]:
         inputs, text = [], {}
         for value in arguments:
             node = value.node()
-            if node.kind() == "prim::ListConstruct":
+            if node.kind() == "prim::ListConstruct" and not node.inputsSize():
+                inputs.append(g.op("Constant", value_t=torch.zeros(0, dtype=torch.int64)))
+            elif node.kind() == "prim::ListConstruct":
                 flat = g.op("Constant", value_t=torch.tensor([-1]))
                 inputs.append(g.op("Concat", *(g.op("Reshape", each, flat) for each in node.inputs()), axis_i=0))
             elif node.hasAttribute("value") and node.kindOf("value") == "s":
@@ -92,6 +112,8 @@ def _passed_through(name: str) -> Callable[..., Any]:
         while inputs[-1].node().mustBeNone():
             inputs.pop()
         result, like = g.op(PREFIX + name, *inputs, **text), arguments[0].type()
+        if name in _BROADCASTING:
+            like = g.original_node.output().type()
         if name.endswith("freq"):
             return result
         if isinstance(like, torch.TensorType) and like.dtype() is not None:
@@ -125,6 +147,6 @@ def _sizes(name: str, sizes: list[int | None], arguments: Sequence[Any]) -> list
             return []
         case "view_as_real", _:
             return [*sizes, 2]
-        case _ if not name.endswith(("_norm", "_scatter")):
+        case _ if not name.endswith(_SAME_SHAPE):
             return [None] * len(sizes)
     return sizes

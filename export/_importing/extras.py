@@ -31,4 +31,6 @@ def existing(path: object, wanted: str) -> Path:
 
 
 def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(". ")[:300]
+    """Of the error's own message, which TorchScript puts after a traceback."""
+    lines = str(error).strip().splitlines() or [""]
+    return lines[-1 if "Traceback of TorchScript" in str(error) else 0].rstrip(". ")[:300]

@@ -79,7 +79,7 @@ def _load(path: Path) -> tuple[Any, Graph]:
         raise PinnionError(damaged % first_line(error)) from None
     if not model.graph.output or not model.opset_import:
         raise PinnionError(damaged % "it has no graph")
-    for tensor in _tensors(model):
+    for tensor in _parts(model, "TensorProto"):
         if onnx.external_data_helper.uses_external_data(tensor):
             _load_external(tensor, path)
     try:
@@ -95,15 +95,30 @@ def _load(path: Path) -> tuple[Any, Graph]:
     return model, graph
 
 
-def _tensors(message: Any) -> Iterator[Any]:
-    """Every TensorProto in a message, however deep."""
-    if message.DESCRIPTOR.name == "TensorProto":
+def _parts(message: Any, kind: str) -> Iterator[Any]:
+    """Every message of a kind within this one, however deep."""
+    if kind == message.DESCRIPTOR.name:
         yield message
-        return
-    for field, value in message.ListFields():
-        if field.message_type:
-            for inner in [value] if hasattr(value, "ListFields") else value:
-                yield from _tensors(inner)
+    if message.DESCRIPTOR.name != "TensorProto":
+        for field, value in message.ListFields():
+            if field.message_type:
+                for inner in [value] if hasattr(value, "ListFields") else value:
+                    yield from _parts(inner, kind)
+
+
+def _respell_erfc(model: Any) -> bool:
+    """Keras writes an Erfc, which ONNX lacks. It becomes exp(0) - Erf, in any type. Says whether there was one."""
+    from onnx.helper import make_node
+
+    found = False
+    for graph in list(_parts(model, "GraphProto")):
+        for place in reversed([n for n, node in enumerate(graph.node) if node.op_type == "Erfc"]):
+            node, found = graph.node[place], True
+            y, (erf, zero, one) = node.output[0], (f"{node.output[0]} {part}" for part in ("erf", "zero", "one"))
+            node.op_type, node.output[0] = "Erf", erf
+            for step in ("Sub", [one, erf], [y]), ("Exp", [zero], [one]), ("Sub", [erf, erf], [zero]):
+                graph.node.insert(place + 1, make_node(*step))
+    return found
 
 
 def _load_external(tensor: Any, path: Path) -> None:
@@ -133,8 +148,9 @@ def _framework(model: Any, path: Path, names: Sequence[str]) -> tuple[Framework,
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    source = model.SerializeToString() if _respell_erfc(model) else path
     try:
-        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
         name = "ONNX Runtime"
     except Exception as error:
         if not (isinstance(error, NoKernel) or _TOO_NEW.search(str(error))):

@@ -23,6 +23,8 @@ def from_torch(model: Any, *example_inputs: Any) -> Imported:
 
     from . import exporting, torch_files, torch_models
 
+    if len(example_inputs) == 1 and isinstance(example_inputs[0], tuple):  # as PyTorch's own exporters take them
+        example_inputs = example_inputs[0]
     if not isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
         path = existing(model, _WANTED)
         with exporting.quietly():

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+OPEN_SCATTER = "open::ScatterND"
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Node:
@@ -67,6 +69,30 @@ class Graph:
         return found
 
 
+def _with_open_indices(nodes: list[Node]) -> tuple[Node, ...]:
+    """PyTorch assigns to part of an array by stacking an index for each element. This takes them from before that."""
+    makers = {name: node for node in nodes for name in node.outputs}
+
+    def made_by(kind: str, names: Iterable[str]) -> list[Node]:
+        found = [makers.get(name) for name in names]
+        return [node for node in found if node] if all(node and node.kind == kind for node in found) else []
+
+    def is_last_axis(node: Node) -> bool:
+        constants = [each.attributes.get("value") for each in made_by("Constant", node.inputs[1:])]
+        return np.ravel(node.attributes.get("axes", constants)).tolist() == [-1]
+
+    def opened(node: Node) -> Node:
+        stacks = made_by("Concat", node.inputs[1:2]) if node.kind == "ScatterND" else []
+        columns = made_by("Unsqueeze", stacks[0].inputs) if stacks and stacks[0].attributes["axis"] == -1 else []
+        spread = made_by("Expand", [each.inputs[0] for each in columns]) if all(map(is_last_axis, columns)) else []
+        if not spread:
+            return node
+        inputs = node.inputs[0], node.inputs[2], *(each.inputs[0] for each in spread)
+        return dataclasses.replace(node, kind=OPEN_SCATTER, inputs=inputs)
+
+    return tuple(map(opened, nodes))
+
+
 def read_graph(model: Any, *, decimal: bool = False) -> Graph:
     """The graph of a ModelProto.
 
@@ -104,7 +130,7 @@ def read_graph(model: Any, *, decimal: bool = False) -> Graph:
     def graph(proto: Any) -> Graph:
         initializers = {tensor.name: numpy_helper.to_array(tensor) for tensor in proto.initializer}
         inputs = tuple(value.name for value in proto.input if value.name not in initializers)
-        whole = Graph(tuple(map(node, proto.node)), inputs, (), initializers)
+        whole = Graph(_with_open_indices(list(map(node, proto.node))), inputs, (), initializers)
         return whole.giving(value.name for value in proto.output)
 
     return graph(model.graph)

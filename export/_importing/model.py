@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from pinnion.export.program.models import NamesItsOutputs
+from pinnion.export.program.models import NamesItsArrays
+from pinnion.runtime import PinnionError
 from pinnion.runtime.format.manifest import Array
 
 from .function import Function
@@ -19,7 +20,7 @@ from .function import Function
 _DOUBLE = 11  # ONNX's number for float64
 
 
-class Imported(NamesItsOutputs):
+class Imported(NamesItsArrays):
     """Call it on its inputs, by position. It gives an array, or a dict by name if it has several outputs.
 
     Each weight is an attribute with the name that it has in the file, so that it is named so in a program's state.
@@ -43,7 +44,9 @@ class Imported(NamesItsOutputs):
         """The names of its outputs."""
         return tuple(self._function.outputs)
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        if named:
+            raise PinnionError(f"An imported model takes its inputs by position: model({', '.join(self.inputs)}).")
         values = [getattr(self, attribute).get_value() for attribute in self._attributes]
         results = self._function(dict(zip(self._function.weights, values, strict=True)), *inputs)
         return results[0] if len(results) == 1 else dict(zip(self.outputs, results, strict=True))

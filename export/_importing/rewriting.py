@@ -14,6 +14,7 @@ import torch
 
 from pinnion.runtime import PinnionError
 
+from .mutations import change_whole_tensors, plain_views
 from .scripts import constant, insert, nodes
 from .specialising import specialise
 
@@ -21,7 +22,6 @@ CONSTANT = "constant "  # starts the name of a weight that is not state
 
 _REAL_CODES = {9: 6, 10: 7}  # TorchScript's numbers for the complex dtypes, and for their real parts'
 _DEEPEST = 100
-_VIEWS = {"aten::slice": "aten::slice_scatter", "aten::select": "aten::select_scatter"}
 
 
 def prepared(
@@ -37,12 +37,14 @@ def prepared(
     weights = _lift_attributes(graph, script, prefix)
     for node in nodes(graph):
         _refuse_optimised(node)
+    plain_views(graph)
     specialise(graph, [*inputs, *weights.values()])
     for node in list(nodes(graph)):
         _refuse_training(node)
+        _refuse_projection(node)
         _hide_complex(graph, node, weights)
-        _assign_whole(graph, node)
-    torch._C._jit_pass_dce(graph)
+        _round_down(graph, node)
+    change_whole_tensors(graph)
     return graph, weights
 
 
@@ -116,6 +118,14 @@ def _refuse_training(node: Any) -> None:
             )
 
 
+def _refuse_projection(node: Any) -> None:
+    """A layer has two matrices and perhaps two biases for each direction, and one more matrix if it projects."""
+    if node.kind() == "aten::lstm" and (given := _arguments(node))["params"].node().kind() == "prim::ListConstruct":
+        layers, biases, both = (given[name].toIValue() or 0 for name in ("num_layers", "has_biases", "bidirectional"))
+        if given["params"].node().inputsSize() == layers * (1 + both) * (3 + 2 * biases):
+            raise PinnionError("An LSTM cannot be imported with proj_size. Write it as a loop over an nn.LSTMCell.")
+
+
 def _hide_complex(graph: Any, node: Any, weights: dict[str, torch.Tensor]) -> None:
     """A complex constant joins the weights, since the exporter would fold a pair of constants back into one."""
     with graph.insert_point_guard(node):
@@ -130,25 +140,9 @@ def _hide_complex(graph: Any, node: Any, weights: dict[str, torch.Tensor]) -> No
                 node.replaceInput(place, insert(graph, "aten::view_as_complex", pairs))
 
 
-def _assign_whole(graph: Any, node: Any) -> None:
-    """Turns a change to a slice of a tensor into a change to the whole tensor."""
-    kind = node.kind()
-    if not (kind.startswith("aten::") and kind.endswith("_") and not kind.endswith("__")):
-        return
-    view, *rest = node.inputs()
-    if view.node().kind() not in _VIEWS or kind == "aten::index_put_":  # whose slices the exporter needs
-        return
-    with graph.insert_point_guard(node):
-        changed = rest[0] if kind == "aten::copy_" else insert(graph, kind, _cloned(graph, view), *rest)
-        whole, value = view, changed
-        while whole.node().kind() in _VIEWS:
-            scatter, (whole, *place) = _VIEWS[whole.node().kind()], whole.node().inputs()
-            value = insert(graph, scatter, whole, value, *place)
-        insert(graph, "aten::copy_", whole, value, graph.insertConstant(False))
-    node.output().replaceAllUsesWith(changed)
-    view.replaceAllUsesAfterNodeWith(node, changed)
-    node.destroy()
-
-
-def _cloned(graph: Any, value: Any) -> Any:
-    return insert(graph, "aten::clone", value, graph.insertConstant(None))
+def _round_down(graph: Any, node: Any) -> None:
+    """Whole numbers, such as sizes, stay with the exporter. Its `floor_divide` would round them towards zero."""
+    if node.kind() == "aten::floor_divide" and node.output().type().scalarType() in ("Int", "Long"):
+        with graph.insert_point_guard(node):
+            quotient = insert(graph, "aten::div", *node.inputs(), graph.insertConstant("floor"))
+        node.output().replaceAllUsesWith(quotient.setType(node.output().type()))

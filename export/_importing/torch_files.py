@@ -54,6 +54,8 @@ def _damaged(path: Path, error: Exception) -> PinnionError:
 
 
 def _not_a_model(path: Path) -> PinnionError:
+    if path.suffix.lower() == ".onnx":
+        return PinnionError(f"{path} is not a PyTorch file. Give an ONNX file to export.from_onnx.")
     with path.open("rb") as file:
         if not file.read(4).startswith((b"\x80", b"PK")):
             return _damaged(path, ValueError("it is neither TorchScript nor a .pt2"))

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from pinnion.export.program.inputs import declared, grid, rows
+from pinnion.export.program.models import require_own_places
 from pinnion.runtime import PinnionError
 from pinnion.runtime.format.manifest import DTYPES, Array
 
@@ -21,13 +22,32 @@ from .model import usable_names
 _GRID_SIZES = 32, 64, 96, 128
 
 
+def _arguments(module: torch.nn.Module) -> list[tuple[str, bool]]:
+    """The name of each argument of `forward`, and whether it is optional."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return [(each.name, each.has_default_value()) for each in module.forward.schema.arguments[1:]]
+    parameters = inspect.signature(module.forward).parameters.values()
+    return [(p.name, p.default is not p.empty) for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+
+
+def taking_tensors(module: torch.nn.Module, count: int) -> tuple[torch.nn.Module, str]:
+    """A module with `count` tensors for inputs, where a script has floats; and what starts its weights' names."""
+    arguments = module.forward.schema.arguments[1:][:count] if isinstance(module, torch.jit.ScriptModule) else []
+    if not any(floats := [str(each.type) == "float" for each in arguments]):
+        return module, ""
+    wrapper: Any = torch.nn.Module()
+    wrapper.body = module
+    wrapper = torch.jit.script(wrapper)  # tracing would keep the example's number
+    taken = ", ".join(f"x{n}" for n in range(len(floats)))
+    passed = ", ".join(f"float(x{n})" if is_float else f"x{n}" for n, is_float in enumerate(floats))
+    wrapper.define(f"def forward(self, {taken}):\n    return self.body({passed})\n")
+    wrapper.training = module.training
+    return wrapper, "body."
+
+
 def input_names(module: torch.nn.Module, count: int | None = None) -> list[str]:
     """Those of the first `count` arguments of `forward`, or of the ones that it requires."""
-    if isinstance(module, torch.jit.ScriptModule):
-        arguments = [(each.name, each.has_default_value()) for each in module.forward.schema.arguments[1:]]
-    else:
-        parameters = inspect.signature(module.forward).parameters.values()
-        arguments = [(p.name, p.default is not p.empty) for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    arguments = _arguments(module)
     count = max(sum(not optional for _, optional in arguments), 1) if count is None else count
     return usable_names(arguments[n][0] if n < len(arguments) else f"x{n}" for n in range(count))
 
@@ -45,10 +65,13 @@ def as_array(example: Any) -> np.ndarray:
     return array.copy()
 
 
-def in_order(given: Mapping[str, Array], names: Sequence[str]) -> dict[str, Array]:
+def in_order(given: Mapping[str, Array], module: torch.nn.Module) -> dict[str, Array]:
     """The user's declarations, in the model's order if they have its names."""
-    given = declared(given)
-    return {name: given[name] for name in names} if given.keys() == set(names) else given
+    given, names = declared(given), input_names(module, len(given))
+    if given.keys() == set(names):
+        return {name: given[name] for name in names}
+    require_own_places(given, input_names(module, len(_arguments(module))))
+    return given
 
 
 def fitted(

@@ -32,11 +32,12 @@ from .graph import Graph, Node, read_graph
 from .interpreter import Refused, require_supported
 from .model import Imported, usable_names
 from .rewriting import CONSTANT, prepared
-from .torch_inputs import as_array, fitted, guessed, in_order, input_names, shapes_wanted
+from .torch_inputs import as_array, fitted, guessed, in_order, input_names, shapes_wanted, taking_tensors
 from .tracing import flattened, traced
 from .weights import compiled_in
 
 _REMEDY = "Declare sizes that the model takes, or give export.from_torch an example of this size"
+_LITERAL = "lifted_tensor_"  # starts the name that torch.export gives to a torch.tensor(...)
 _ROWS = 3  # on which a model is tried
 
 Arrays = Sequence[np.ndarray]
@@ -44,16 +45,19 @@ Arrays = Sequence[np.ndarray]
 
 def from_module(module: torch.nn.Module, given: Sequence[Any]) -> Imported:
     with exporting.quietly():
-        module = _copied(module)
-    inputs = None
+        module = _copied(getattr(module, "_orig_mod", module))  # from within torch.compile's wrapper
+        runner, prefix = taking_tensors(module, len(given[0] if _declares(given) else given))
+    if any(tensor.dtype == torch.bfloat16 for tensor in module.parameters()):
+        raise PinnionError("The model's weights are bfloat16, which a program cannot have. Call model.float() first.")
+    inputs, framework = None, _framework(runner)
     if not given:
-        inputs, examples = guessed(module, _framework(module))
+        inputs, examples = guessed(module, framework)
     elif _declares(given):
-        inputs, examples = fitted(in_order(given[0], input_names(module, len(given[0]))), module, _framework(module))
+        inputs, examples = fitted(in_order(given[0], module), module, framework)
     else:
         examples = [as_array(example) for example in given]
     names = list(inputs or input_names(module, len(examples)))
-    function, batched = _function(module, examples, names, "")
+    function, batched = _function(runner, framework, examples, names, prefix)
     if not given and not all(batched):  # a sequence, say, and not the rows that were guessed
         raise shapes_wanted(names)
     if isinstance(module, torch.jit.ScriptModule) and not module._c.hasattr("training"):
@@ -74,11 +78,14 @@ def from_program(program: torch.export.ExportedProgram, given: Sequence[Any]) ->
         raise PinnionError("An exported program declares its own inputs. Give other declarations to export.inference.")
     inputs = exported_programs.inputs_of(program)
     with exporting.quietly():
-        module = _copied(exported_programs.Scripted(program))
+        module, framework = (
+            _copied(exported_programs.Scripted(program)),
+            _framework(_copied(exported_programs.Flat(program))),
+        )
     examples = [as_array(x) for x in given or torch.utils._pytree.tree_leaves(program.example_inputs or ())]
     if not examples:
-        examples = all_made_up(runnable_shapes(inputs, _framework(module), "PyTorch"), inputs, 1)
-    function, _ = _function(module, examples, [each.name for each in inputs], "script.", inputs)
+        examples = all_made_up(runnable_shapes(inputs, framework, "PyTorch"), inputs, 1)
+    function, _ = _function(module, framework, examples, [each.name for each in inputs], "body.", inputs)
     function.unmet = exported_programs.Conditions(program)
     function.remedy = "Declare sizes that the program takes, or export it again with dynamic_shapes"
     return Imported(function, declarations(function.inputs))
@@ -89,13 +96,18 @@ def _declares(given: Sequence[Any]) -> bool:
 
 
 def _function(
-    module: torch.nn.Module, examples: Arrays, names: list[str], prefix: str, limits: Sequence[Input] = ()
+    module: torch.nn.Module,
+    framework: Framework,
+    examples: Arrays,
+    names: list[str],
+    prefix: str,
+    limits: Sequence[Input] = (),
 ) -> tuple[Function, list[bool]]:
-    """The most general conversion that agrees with the module, and which inputs are rows.
+    """The most general conversion of the module that agrees with `framework`, and which inputs are rows.
 
     `prefix` is taken off the weights' names. An axis that `limits` fixes stays fixed.
     """
-    framework, outputs = _framework(module), _output_names(module, examples)
+    outputs = _output_names(module, examples)
     batched = [bool(x.ndim) and x.shape[:1] == examples[0].shape[:1] for x in examples]
     if limits:
         batched = [each.shape[:1] == (None,) for each in limits]
@@ -109,7 +121,7 @@ def _function(
             axes[:] = [axis for axis in axes if each.shape[axis] is None]
         try:
             function = _converted(module, traced_on, dynamic, names, outputs, prefix)
-            compare(function, framework, "PyTorch", trials)
+            compare(function, framework, "PyTorch", trials, magnified=others)
             _compare_larger(function, framework, examples)
         except (Mismatch, Refused, WrongSize, _NotExported) as error:
             failures.append(error)
@@ -155,9 +167,8 @@ def _output_names(module: Any, examples: Arrays) -> list[str]:
             raise
         except Exception as error:
             given = " and ".join(f"{x.dtype}{list(x.shape)}" for x in examples)
-            reason = str(error).strip().rpartition("\n")[2].rstrip(".")
             raise PinnionError(
-                f"PyTorch cannot run the model on {given}: {reason}. Give inputs that it takes."
+                f"PyTorch cannot run the model on {given}: {first_line(error)}. Give inputs that it takes."
             ) from error
         parts = module.modules() if isinstance(module, torch.nn.Module) else ()
         if any(getattr(part, "training", False) for part in parts):
@@ -253,7 +264,7 @@ def _converted(
     graph, guards = _guarded(graph, guards)
     require_supported(graph)
     arrays = {name: tensor.numpy(force=True) for name, tensor in weights.items() if name in graph.reads}
-    fixed = compiled_in(graph) | {name for name in arrays if name.startswith(CONSTANT)}
+    fixed = compiled_in(graph) | {name for name in arrays if name.startswith((CONSTANT, _LITERAL))}
     graph = dataclasses.replace(graph, initializers={name: x for name, x in arrays.items() if name in fixed})
     inputs = [
         Input(name, tuple(None if axis in axes else size for axis, size in enumerate(x.shape)), x.dtype)

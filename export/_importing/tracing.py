@@ -39,6 +39,10 @@ def flattened(result: Any, name: str = "") -> dict[str, torch.Tensor]:
     return {key: tensor for part in parts for key, tensor in part.items()}
 
 
+def _where() -> str:
+    return users_line((frame.filename, frame.lineno) for frame in reversed(traceback.extract_stack()))
+
+
 class _Watch(torch.overrides.TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
@@ -46,13 +50,20 @@ class _Watch(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
+        if function in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):
+            raise PinnionError(
+                f"The model takes a derivative as it runs{_where()}, which tracing cannot follow. "
+                "Import the network alone, and take the derivative around it with jax.grad."
+            )
+        if function == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
+            raise PinnionError(f"The model assigns to .data{_where()}, which tracing misses. Compute a new tensor.")
+        if function == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
+            return args[0].detach()  # which is the same, but is traced
         if name in _COPIES:
             read = [leaf for leaf in tree_leaves(args[name == "new_tensor" :][:1]) if isinstance(leaf, torch.Tensor)]
         else:
             read = [args[0].size(0)] if name == "__len__" else args[:1] if name in _READS else []
-        for tensor in read:
-            where = users_line((frame.filename, frame.lineno) for frame in reversed(traceback.extract_stack()))
-            self.read.append((tensor.clone(), where))
+        self.read += [(tensor.clone(), _where()) for tensor in read]
         return function(*args, **(kwargs or {}))
 
 
@@ -62,8 +73,9 @@ class _Watched(torch.nn.Module):
         self.model, self._watch = model, watch
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        copies = [x.clone() for x in inputs]  # the exporter cannot follow a change to an input
         with self._watch:
-            result = self.model(*inputs)
+            result = self.model(*copies)
         return (*flattened(result).values(), *(tensor for tensor, _ in self._watch.read))
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import abc
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -55,11 +56,21 @@ class Network(abc.ABC):
         return {}
 
 
+def require_imported(model: Any) -> None:
+    if isinstance(model, str | os.PathLike):
+        raise PinnionError("This is a path. Import the model first, with export.from_onnx or export.from_torch.")
+    if any(kind.__module__ == "torch.nn.modules.module" for kind in type(model).__mro__):
+        raise PinnionError("This is a PyTorch module. Import it first, with export.from_torch(model, example).")
+
+
 def adapt(model: Any, variables: Any, inputs: Mapping[str, Array]) -> Network:
+    require_imported(model)
     network: Network
     if isinstance(model, nnx.Module):
         if variables is not None:
             raise PinnionError("An NNX module holds its own weights. Leave out `variables`.")
+        if isinstance(model, NamesItsArrays):
+            require_own_places(inputs, model.inputs)
         network = _Nnx(model)
     elif isinstance(model, linen.Module):
         if not isinstance(variables, Mapping) or not all(isinstance(group, Mapping) for group in variables.values()):
@@ -75,8 +86,23 @@ def adapt(model: Any, variables: Any, inputs: Mapping[str, Array]) -> Network:
     return network
 
 
-class NamesItsOutputs(nnx.Module):
-    """A module that gives an array or a dict, and has a name even for a lone array."""
+def require_own_places(given: Iterable[str], own: Iterable[str]) -> None:
+    """Inputs go to a model by position, and may be renamed. But one of its own names must not mean another input."""
+    own = list(own)
+    for name, meant in zip(given, own, strict=False):
+        if name in own and name != meant:
+            raise PinnionError(
+                f"'{name}' is declared in the place of the model's input '{meant}'. "
+                f"Declare the inputs in the model's order: {', '.join(own)}."
+            )
+
+
+class NamesItsArrays(nnx.Module):
+    """A module that has names for its inputs. It gives an array or a dict, and has a name even for a lone array."""
+
+    @property
+    def inputs(self) -> Mapping[str, Array]:
+        raise NotImplementedError
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -85,7 +111,7 @@ class NamesItsOutputs(nnx.Module):
 
 class _Nnx(Network):
     def __init__(self, model: nnx.Module) -> None:
-        self._outputs = model.outputs if isinstance(model, NamesItsOutputs) else ()
+        self._outputs = model.outputs if isinstance(model, NamesItsArrays) else ()
         self._graph, state = nnx.split(model)
         variables = jax.tree.flatten_with_path(state, is_leaf=lambda node: isinstance(node, nnx.Variable))[0]
         groups = {path: self._group(variable) for path, variable in variables}

@@ -88,7 +88,9 @@ def test_mistakes(tmp_path):
         assert "is not a name and a shape" in pinnion("export", path, "--input", shape, code=2).err
     (tmp_path / "script.py").touch()
     assert "are for an ONNX or PyTorch file" in refusal("export", "script.py", "--derivatives")
-    assert "--input state=n,60,4" in refusal("export", saved(made(Several), "script", tmp_path))
+    script = saved(made(Several), "script", tmp_path)
+    assert "--input state=n,60,4" in refusal("export", script)
+    assert "'soil' is declared in the place" in refusal("export", script, "--input=soil=n", "--input=State=n,3")
 
 
 def test_a_dynamic_sequence_asks_for_its_length(tmp_path):

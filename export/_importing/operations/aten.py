@@ -13,11 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .base import Ints, Unsupported, Value, is_known, operation
+from .base import Ints, Unsupported, Value, is_known, library, operation
+from .elementwise import alike, level_root
 from .layers import attention, group_norm, rms_norm
+from .resizing import resize
 from .shapes import sliced
 
 PREFIX = "pinnion::"
+LEVEL_ROOT = "level::Sqrt"
 DOUBLE = 7  # TorchScript's number for float64
 
 
@@ -53,6 +56,26 @@ _aten("erfc")(lambda x: lax.erfc(x))
 _aten("sinc")(lambda x: jnp.sinc(x))
 _aten("vdot")(lambda a, b: jnp.vdot(a, b))
 _aten("diff", known="n axis")(lambda x, n, axis, before=None, after=None: jnp.diff(x, n, axis, before, after))
+_aten("detach")(lambda x: x if is_known(x) else lax.stop_gradient(x))
+operation(LEVEL_ROOT)(level_root)
+
+# The exporter's spellings of these are wrong at some values, in the answer or in its derivative.
+_aten("atan2")(lambda a, b: jnp.arctan2(*alike(a, b)))
+_aten("hypot")(lambda a, b: jnp.hypot(*alike(a, b)))
+_aten("logaddexp")(lambda a, b: jnp.logaddexp(*alike(a, b)))
+_aten("floor_divide")(lambda a, b: library(a, b).floor_divide(*alike(a, b)))
+_aten("log_sigmoid")(lambda x: jax.nn.log_sigmoid(x))
+_aten("roll", known="shifts axes")(lambda x, shifts, axes=None: jnp.roll(x, shifts, axes or None))
+
+
+@_aten("softplus", known="beta threshold")
+def _softplus(x: Value, beta: float, threshold: float) -> Value:
+    return jnp.where(beta * x > threshold, x, jax.nn.softplus(beta * x) / beta)
+
+
+@_aten("hardtanh", "relu6", known="low high")
+def _hardtanh(x: Value, low: float = 0, high: float = 6) -> Value:
+    return jnp.where(x <= low, low, jnp.where(x >= high, high, x))
 
 
 # The exporter needs a rank for these, or loses it.
@@ -81,6 +104,14 @@ def _gru_cell(x: Value, h: Value, w: Value, r: Value, outer: Value = 0, inner: V
     given, held = jnp.split(x @ w.T + outer, 3, -1), jnp.split(h @ r.T + inner, 3, -1)
     reset, keep = jax.nn.sigmoid(given[0] + held[0]), jax.nn.sigmoid(given[1] + held[1])
     return (1 - keep) * jnp.tanh(given[2] + reset * held[2]) + keep * h
+
+
+def _rnn_cell(activation: Callable[[Value], Value]) -> Callable[..., Value]:
+    return lambda x, h, w, r, outer=0, inner=0: activation(x @ w.T + outer + h @ r.T + inner)
+
+
+_aten("rnn_tanh_cell")(_rnn_cell(jnp.tanh))
+_aten("rnn_relu_cell")(_rnn_cell(jax.nn.relu))
 
 
 @_aten("unflatten", known="axis sizes")
@@ -135,9 +166,15 @@ def _rms_norm(x: Value, shape: Ints, scale: Value = None, epsilon: float | None 
     return rms_norm(x, 1 if scale is None else scale, -len(shape), epsilon)
 
 
+@_aten("_upsample_nearest_exact1d", "_upsample_nearest_exact2d", "_upsample_nearest_exact3d", known="sizes scales")
+def _nearest_exact(x: Value, sizes: Ints | None, scales: Any = None) -> Value:
+    placing: Any = {"coordinate_transformation_mode": "tf_half_pixel_for_nn", "nearest_mode": "floor"}
+    return resize(x, None, scales, sizes, axes=range(2, x.ndim), **placing)
+
+
 @_aten("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", known="sizes")
 def _adaptive_average(x: Value, sizes: Ints) -> Value:
-    for axis, m in enumerate(sizes, x.ndim - len(sizes)):
+    for axis, m in enumerate(map(int, sizes), x.ndim - len(sizes)):
         n = x.shape[axis]
         windows = [lax.slice_in_dim(x, i * n // m, -(-(i + 1) * n // m), axis=axis) for i in range(m)]
         x = jnp.stack([window.mean(axis) for window in windows], axis)

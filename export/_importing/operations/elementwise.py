@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +19,6 @@ _UNARY = {
     **{
         name: name.lower()
         for name in [
-            "Abs",
             "Ceil",
             "Cos",
             "Cosh",
@@ -45,7 +45,7 @@ _FOLDED = {
 }
 
 
-def _alike(*values: Value) -> list[Value]:
+def alike(*values: Value) -> list[Value]:
     """Known numbers take the type of the array beside them. TorchScript's are float64 where it knew no better."""
     like: Any = next((v.dtype for v in values if not is_known(v) and v.dtype.kind in "fc"), None)
 
@@ -60,7 +60,7 @@ def _unary(name: str) -> Callable[..., Value]:
 
 
 def _folded(name: str) -> Callable[..., Value]:
-    return lambda *values: functools.reduce(getattr(library(*values), name), _alike(*values))
+    return lambda *values: functools.reduce(getattr(library(*values), name), alike(*values))
 
 
 for _kind, _name in _UNARY.items():
@@ -71,6 +71,7 @@ for _kind, _name in _FOLDED.items():
 operation("Identity")(lambda x: x)
 operation("Mean")(lambda *values: functools.reduce(jnp.add, values) / len(values))
 operation("Erf")(lambda x: lax.erf(x))
+operation("Erfc")(lambda x: lax.erfc(x))  # not ONNX's, but Keras writes it
 operation("Relu")(lambda x: jax.nn.relu(x))
 operation("Sigmoid")(lambda x: jax.nn.sigmoid(x))
 operation("Softplus")(lambda x: jax.nn.softplus(x))
@@ -88,14 +89,25 @@ operation("ThresholdedRelu")(lambda x, alpha=1.0: jnp.where(x > alpha, x, 0))
 operation("HardSigmoid")(lambda x, alpha=0.2, beta=0.5: jnp.clip(alpha * x + beta, 0, 1))
 
 
+@operation("Abs")
+def magnitude(x: Value) -> Value:
+    """At 0 the derivative is 0, as in PyTorch and TensorFlow."""
+    return abs(x) if is_known(x) or x.dtype.kind != "f" else jnp.where(x == 0, 0, abs(x))
+
+
+def level_root(x: Value) -> Value:
+    """A square root with a derivative of 0 at 0, as a norm has in PyTorch."""
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
 @operation("Where")
 def _where(condition: Value, a: Value, b: Value) -> Value:
-    return library(condition, a, b).where(condition, *_alike(a, b))
+    return library(condition, a, b).where(condition, *alike(a, b))
 
 
 @operation("Div")
 def _divide(a: Value, b: Value) -> Value:
-    xp, (a, b) = library(a, b), _alike(a, b)
+    xp, (a, b) = library(a, b), alike(a, b)
     if a.dtype.kind in "iu" and b.dtype.kind in "iu":  # towards zero
         return xp.floor_divide(a - xp.fmod(a, b), b)
     return xp.divide(a, b)
@@ -103,7 +115,7 @@ def _divide(a: Value, b: Value) -> Value:
 
 @operation("Mod")
 def _remainder(a: Value, b: Value, fmod: int = 0) -> Value:
-    return getattr(library(a, b), "fmod" if fmod else "mod")(*_alike(a, b))
+    return getattr(library(a, b), "fmod" if fmod else "mod")(*alike(a, b))
 
 
 @operation("Pow")
@@ -111,14 +123,16 @@ def _power(x: Value, exponent: Value) -> Value:
     if is_known(exponent) and exponent.size == 1 and exponent.ndim <= x.ndim and x.dtype.kind in "fc":
         number = exponent.item()
         return x ** (int(number) if float(number).is_integer() else number)  # whole powers are products
-    return library(x, exponent).power(*_alike(x, exponent)).astype(x.dtype)
+    return library(x, exponent).power(*alike(x, exponent)).astype(x.dtype)
 
 
 @operation("Clip")
 def _clip(x: Value, min: Value = None, max: Value = None) -> Value:
-    for bound, name in ((min, "maximum"), (max, "minimum")):
+    """At a bound the derivative is 1, as in PyTorch and TensorFlow."""
+    for bound, beyond in ((min, operator.lt), (max, operator.gt)):
         if bound is not None:
-            x = getattr(library(x, bound), name)(x, library(bound).asarray(bound, x.dtype))
+            bound = library(bound).asarray(bound, x.dtype)
+            x = library(x, bound).where(beyond(x, bound) | (bound != bound), bound, x)
     return x
 
 

@@ -8,8 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pinnion.export._importing.graph import OPEN_SCATTER
+
 from .base import Unsupported, Value, is_known, library, operation
 
+_MOST_RUNS = 16
 _SCATTERS = {"none": "set", "add": "add", "mul": "multiply", "max": "max", "min": "min"}
 
 
@@ -45,6 +48,35 @@ def _scatter_elements(x: Value, indices: Value, updates: Value, axis: int = 0, r
 @operation("ScatterND")
 def _scatter_nd(x: Value, indices: Value, updates: Value, reduction: str = "none") -> Value:
     return _scattered(x, tuple(library(indices).moveaxis(indices, -1, 0)), updates, reduction)
+
+
+@operation(OPEN_SCATTER)
+def _scatter_open(x: Value, updates: Value, *places: Value, reduction: str = "none") -> Value:
+    """ScatterND with an index for each axis, which broadcast. Those that count along their own axis become slices."""
+    shape = updates.shape[: updates.ndim - x.ndim + len(places)]
+
+    def along(axis: int, index: Value) -> bool:
+        sizes = (1,) * (len(shape) - index.ndim) + index.shape
+        return is_known(index) and len(shape) == len(places) and index.size == sizes[axis] == shape[axis]
+
+    if all(along(axis, index) for axis, index in enumerate(places)):
+        parts = [
+            (axis, i.ravel()) for axis, i in enumerate(places) if not np.array_equal(i.ravel(), range(x.shape[axis]))
+        ]
+        if len(parts) == 1 and reduction == "none" and parts[0][1].size:
+            return _assigned(jnp.asarray(x), updates, *parts[0])
+    return _scattered(x, tuple(library(index).broadcast_to(index, shape) for index in places), updates, reduction)
+
+
+def _assigned(x: Value, updates: Value, axis: int, indices: np.ndarray) -> Value:
+    """`x[indices] = updates` along one axis, from runs of the two."""
+    sources = np.arange(size := x.shape[axis])
+    sources[indices] = size + np.arange(len(indices))
+    both = lax.concatenate([x, jnp.asarray(updates, x.dtype)], axis)
+    runs = np.split(sources, np.flatnonzero(np.diff(sources) != 1) + 1)
+    if len(runs) > _MOST_RUNS:
+        return jnp.take(both, sources, axis)
+    return lax.concatenate([lax.slice_in_dim(both, run[0], run[-1] + 1, axis=axis) for run in runs], axis)
 
 
 def _scattered(x: Value, places: tuple[Value, ...], updates: Value, reduction: str) -> Value:

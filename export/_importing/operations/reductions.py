@@ -13,6 +13,7 @@ from jax import lax
 from pinnion.export._importing.graph import Node
 
 from .base import Ints, Value, converted, library, operation
+from .elementwise import level_root, magnitude
 
 
 def _extreme(x: Value, largest: bool) -> Any:
@@ -29,8 +30,8 @@ _REDUCTIONS: dict[str, Callable[..., Value]] = {
     "Prod": lambda x, **along: x.prod(**along),
     "Max": lambda x, **along: x.max(**along, initial=None if x.size else _extreme(x, False)),
     "Min": lambda x, **along: x.min(**along, initial=None if x.size else _extreme(x, True)),
-    "L1": lambda x, **along: abs(x).sum(**along),
-    "L2": lambda x, **along: jnp.sqrt((abs(x) ** 2).sum(**along)),
+    "L1": lambda x, **along: magnitude(x).sum(**along),
+    "L2": lambda x, **along: level_root((abs(x) ** 2).sum(**along)),
     "SumSquare": lambda x, **along: (x * x).sum(**along),
     "LogSum": lambda x, **along: jnp.log(x.sum(**along)),
     "LogSumExp": lambda x, **along: jax.nn.logsumexp(x.astype(np.promote_types(x.dtype, np.float32)), **along),

@@ -33,11 +33,11 @@ _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 @operation("Upsample", known="scales")
 def _upsample(x: Value, scales: Sequence[float], mode: str = "nearest") -> Value:
-    return _resize(x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    return resize(x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
 
 
 @operation("Resize", known="roi scales sizes")
-def _resize(
+def resize(
     x: Value,
     roi: Any = None,
     scales: Sequence[float] | None = None,

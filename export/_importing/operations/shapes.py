@@ -104,7 +104,8 @@ def _split(
 @operation("SplitToSequence", known="split")
 def _split_to_sequence(x: Value, split: Any = None, axis: int = 0, keepdims: int = 1) -> list[Value]:
     sizes = split if isinstance(split, list) else [split or 1] * -(-x.shape[axis] // (split or 1))
-    return [piece if keepdims or split is not None else piece.squeeze(axis) for piece in _pieces(x, sizes, axis)]
+    squeezes = not keepdims and split in (None, 1)  # PyTorch writes `unbind` with a split of 1
+    return [piece.squeeze(axis) if squeezes else piece for piece in _pieces(x, sizes, axis)]
 
 
 def _pieces(x: Value, sizes: Ints, axis: int) -> list[Value]:

@@ -283,3 +283,8 @@ def test_a_missing_extra_says_how_to_install_it(monkeypatch, extra):
 def test_the_extras_are_imported_only_when_used():
     code = "import sys, pinnion.export; print({'onnx', 'onnxruntime', 'torch'} & sys.modules.keys())"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_the_erfc_that_keras_writes_for_a_gelu(tmp_path):
+    model = export.from_onnx(written(tmp_path, "(float[n, 3] x) => (float[n, 3] y) { y = Erfc(x) }", opset=15))
+    np.testing.assert_allclose(model(np.float32([[-1, 0, 5]])), [[1.8427008, 1, 1.5374598e-12]], rtol=1e-5)

@@ -13,11 +13,12 @@ import pytest
 from pinnion.export._importing.graph import read_graph
 from pinnion.export._importing.interpreter import Refused, evaluate
 from pinnion.export._importing.operations import OPERATIONS
+from pinnion.export._importing.operations.aten import PREFIX
 from pinnion.export._importing.weights import compiled_in
 from pinnion.export.program.jaxprs import quick_options
 from support import ROOT
 
-KINDS = sorted(kind for kind in OPERATIONS if "::" not in kind)
+KINDS = sorted(kind for kind in OPERATIONS if "::" not in kind and kind != "Erfc")  # which only Keras writes
 
 # The tests that must be refused, and the reason that the message must give.
 REFUSED = {
@@ -96,4 +97,6 @@ def test_the_manual_lists_the_operations():
     section = (ROOT / "docs/importing.md").read_text().partition("\n## Operations\n")[2].partition("\n## ")[0]
     cells = re.findall(r"^\| [a-zA-Z][^|]* \| (`.*`) \|$", section, re.MULTILINE)
     listed = [name for cell in cells for name in re.findall(r"`(\w+)`", cell)]
-    assert sorted(listed) == sorted(kind.rpartition("::")[2] for kind in OPERATIONS)
+    assert sorted(listed) == sorted(
+        [*KINDS, "Erfc", *(k.removeprefix(PREFIX) for k in OPERATIONS if k.startswith(PREFIX))]
+    )

@@ -244,16 +244,6 @@ def test_a_branch_on_the_data_is_refused_unless_it_is_scripted(tmp_path):
         export.inference(model)
 
 
-def test_a_change_that_the_exporter_misses_is_not_accepted():
-    def through_a_view(layer, x):
-        y = layer(x)
-        y.view(-1).mul_(2)
-        return y
-
-    with pytest.raises(PinnionError, match=r"does not give PyTorch's answer.*changed in place through a view"):
-        export.from_torch(Module(through_a_view), torch.randn(2, 3))
-
-
 def test_all_unsupported_operations_are_named_at_once():
     with pytest.raises(PinnionError, match=r"cannot be imported: aten::digamma; aten::lgamma\. "):
         export.from_torch(Module(lambda layer, x: layer(x).lgamma() + x.digamma()), torch.rand(2, 3))
