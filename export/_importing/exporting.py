@@ -22,7 +22,7 @@ from .operations.aten import LEVEL_ROOT, PREFIX
 _OPSET = 20
 _ROOTS = "aten::std", "aten::std_mean", "aten::frobenius_norm"
 _BROADCASTING = {"atan2", "floor_divide", "hypot", "logaddexp"}
-_SAME_SHAPE = "_norm", "_scatter", "detach", "hardtanh", "log_sigmoid", "relu6", "roll", "softplus"
+_SAME_SHAPE = "_norm", "_scatter", "copy", "detach", "hardtanh", "log_sigmoid", "relu6", "roll", "softplus"
 
 
 @contextlib.contextmanager

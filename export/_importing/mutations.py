@@ -17,37 +17,50 @@ from .scripts import insert, nodes, within
 _PARTS = {"aten::slice": "aten::slice_scatter", "aten::select": "aten::select_scatter"}
 _SWAPS = {"aten::t", "aten::transpose"}
 _VIEWS = {*_PARTS, *_SWAPS, "aten::view", "aten::view_as", "aten::squeeze", "aten::unsqueeze", "aten::unflatten"}
-_SPLITS = {"aten::chunk", "aten::split", "aten::split_with_sizes", "aten::unbind"}
+_SPLITS = {"aten::chunk", "aten::split", "aten::split_with_sizes", "aten::unbind", "aten::unsafe_chunk"}
 _LEAVE_VALUES = {"aten::detach_", "aten::squeeze_", "aten::unsqueeze_", "aten::t_", "aten::transpose_"}
 _STORES = {"aten::append", "aten::extend", "aten::insert", "aten::_set_item"}
 # These may give what they were given, though no schema says so of a tensor.
 _GIVE_FIRST = {"aten::dropout", "aten::feature_dropout", "aten::type_as", "aten::__getitem__"}
 
 
-def plain_views(graph: Any) -> None:
-    """`x.data` is `x.detach()`, and after `x.squeeze_()` the name `x` means `x.squeeze()`."""
+def respell(graph: Any) -> None:
+    """Writes `x.data`, `x.squeeze_()`, `x |= y` and `out=` in terms that the exporter has."""
     for node in list(nodes(graph)):
-        renames = node.kind() in _LEAVE_VALUES and node.inputsAt(0).node().owningBlock() == node.owningBlock()
-        if renames or node.kind() == "prim::data":
-            with graph.insert_point_guard(node):
-                view = insert(graph, node.kind()[:-1] if renames else "aten::detach", *node.inputs())
-            if renames:
-                node.inputsAt(0).replaceAllUsesAfterNodeWith(node, view)
-            node.output().replaceAllUsesWith(view)
-            node.destroy()
+        kind, given = node.kind(), list(node.inputs())
+        with graph.insert_point_guard(node):
+            if kind == "prim::data":
+                value = insert(graph, "aten::detach", *given)
+            elif kind in _LEAVE_VALUES and given[0].node().owningBlock() == node.owningBlock():
+                given[0].replaceAllUsesAfterNodeWith(node, value := insert(graph, kind[:-1], *given))
+            elif kind.startswith("aten::__i") and _is_change(node):
+                _copy(graph, value := given[0], insert(graph, kind.replace("__i", "__"), *given))
+            elif "Tensor(a!) out) ->" in node.schema():
+                _copy(graph, value := given[-1], insert(graph, kind, *given[:-1]))
+            elif "Tensor(b!)" in node.schema().rpartition(") -> ")[2]:
+                raise PinnionError(f"The model gives {kind} tensors to write into. Use its results, without `out`.")
+            else:
+                continue
+        node.output().replaceAllUsesWith(value)
+        node.destroy()
+
+
+def _copy(graph: Any, target: Any, value: Any) -> None:
+    insert(graph, "aten::copy_", target, value, graph.insertConstant(False))
 
 
 def change_whole_tensors(graph: Any) -> None:
+    """After this, no view is changed, and none outlasts a change."""
     changes = list(filter(_is_change, nodes(graph)))
     for node in changes:
         node.output().replaceAllUsesWith(node.inputsAt(0))
-    for node in changes:
-        while _is_piece(whole := _whole(node.inputsAt(0))):
-            _slice_pieces(graph, whole.node())
-    changed = {_whole(node.inputsAt(0)).unique() for node in changes}
-    for node in list(nodes(graph)):
-        if node.outputsSize() and _is_piece(node.outputsAt(0)) and _whole(_split(node)).unique() in changed:
-            _slice_pieces(graph, node)
+    while True:
+        changed = {_whole(node.inputsAt(0)).unique() for node in changes}
+        pieces = [value for node in nodes(graph) for value in node.outputs() if _is_piece(value)]
+        if not (pieces := [p for p in pieces if changed & {p.unique(), _whole(_split(p).inputsAt(0)).unique()}]):
+            break
+        for piece in pieces:
+            _slice_piece(graph, piece)
     for node in [*nodes(graph), *(block.returnNode() for each in nodes(graph) for block in each.blocks())]:
         _take_afresh(graph, node, changed)
     _take_afresh(graph, graph.return_node(), changed)
@@ -75,32 +88,40 @@ def _like(old: Any, new: Any) -> Any:
 
 
 def _is_piece(value: Any) -> bool:
-    return value.node().kind() == "prim::ListUnpack" and value.node().input().node().kind() in _SPLITS
+    """Whether it is a known piece of a split, of which more than the size is read."""
+    node = value.node()
+    numbered = node.kind() == "aten::__getitem__" and str(node.inputsAt(1).toIValue()).isdecimal()
+    return (numbered or node.kind() == "prim::ListUnpack") and _split(value).kind() in _SPLITS and _is_read(value)
 
 
-def _split(unpacking: Any) -> Any:
-    return unpacking.input().node().inputsAt(0)
+def _is_read(value: Any) -> bool:
+    return any(use.user.kind() != "aten::size" for use in value.uses())
 
 
-def _slice_pieces(graph: Any, unpacking: Any) -> None:
-    """The pieces of a split become slices. Only their sizes are still read."""
-    split = unpacking.input().node()
-    whole, *_, axis = split.inputs()
-    pieces = [(piece, piece.uses()) for piece in unpacking.outputs()]
-    with graph.insert_point_guard(unpacking):
-        start, one = graph.insertConstant(0), graph.insertConstant(1)
-    for piece, uses in pieces:
-        for use in (use for use in uses if use.user.kind() != "aten::size"):
-            with graph.insert_point_guard(use.user):
-                if split.kind() == "aten::unbind":
-                    view = insert(graph, "aten::select", whole, axis, graph.insertConstant(piece.offset()))
-                else:
-                    ends = [start]
-                    for each, _ in pieces[: piece.offset() + 1]:
-                        size = insert(graph, "aten::size", each, axis).setType(one.type())
-                        ends.append(insert(graph, "aten::add", ends[-1], size).setType(one.type()))
-                    view = insert(graph, "aten::slice", whole, axis, *ends[-2:], one)
-            use.user.replaceInput(use.offset, _like(piece, view))
+def _split(piece: Any) -> Any:
+    return piece.node().inputsAt(0).node()
+
+
+def _slice_piece(graph: Any, piece: Any) -> None:
+    node, (whole, *_, axis) = piece.node(), _split(piece).inputs()
+    unpacked = list(node.outputs()) if node.kind() == "prim::ListUnpack" else []
+    place = piece.offset() if unpacked else node.inputsAt(1).toIValue()
+    for use in (use for use in piece.uses() if use.user.kind() != "aten::size"):
+        with graph.insert_point_guard(use.user):
+            if _split(piece).kind() == "aten::unbind":
+                view = insert(graph, "aten::select", whole, axis, graph.insertConstant(place))
+            else:
+                ends, one = [graph.insertConstant(0)], graph.insertConstant(1)
+                for n in range(place + 1):
+                    each = (
+                        unpacked[n]
+                        if unpacked
+                        else insert(graph, node.kind(), node.inputsAt(0), graph.insertConstant(n))
+                    )
+                    size = insert(graph, "aten::size", each, axis).setType(one.type())
+                    ends.append(insert(graph, "aten::add", ends[-1], size).setType(one.type()))
+                view = insert(graph, "aten::slice", whole, axis, *ends[-2:], one)
+        use.user.replaceInput(use.offset, _like(piece, view))
 
 
 def _take_afresh(graph: Any, user: Any, changed: set[int]) -> None:
@@ -134,7 +155,7 @@ def _change_whole(graph: Any, node: Any) -> None:
                 value = insert(graph, kind, value, *place)
             else:
                 value = insert(graph, "aten::reshape_as", value, view)
-        insert(graph, "aten::copy_", view, value, graph.insertConstant(False))
+        _copy(graph, view, value)
     node.destroy()
 
 
@@ -166,8 +187,21 @@ def _refuse_lost_changes(graph: Any) -> None:
         for value in (value for value in node.outputs() if "Tensor" in value.type().annotation_str):
             memory[value.unique()] = {value.unique()}.union(*(memory.get(v.unique(), ()) for v in _sources(value)))
             values.append(value)
-        if node.kind() in _STORES:
-            memory.get(node.inputsAt(0).unique(), set()).update(*(memory.get(v.unique(), ()) for v in node.inputs()))
+        for store, kept in _stored(node):
+            memory.get(store.unique(), set()).update(memory.get(kept.unique(), ()))
+
+
+def _stored(node: Any) -> list[tuple[Any, Any]]:
+    """Lists, and what they now hold. At the start of a loop's body, that is what its earlier steps put there."""
+    stores, carried = [node], {}
+    if node.kind() == "prim::Param":
+        body = node.owningBlock()
+        stores = list(nodes(body))
+        carried = {y.unique(): x for x, y in zip(body.inputs(), body.outputs(), strict=False)}
+    pairs = [(each.inputsAt(0), value) for each in stores if each.kind() in _STORES for value in each.inputs()]
+    for store, value in pairs:  # which grows, by the sources of what a step makes
+        pairs += [(store, each) for each in _sources(value) if carried and (store, each) not in pairs]
+    return [(store, carried.get(value.unique(), value)) for store, value in pairs]
 
 
 def _in_order(block: Any) -> list[Any]:
@@ -186,8 +220,9 @@ def _sources(value: Any) -> list[Any]:
             return [list(block.outputs())[place] for block in node.blocks()]
         case "prim::Loop":
             return [node.inputsAt(place + 2), list(next(node.blocks()).outputs())[place + 1]]
-        case "prim::Param":  # of a loop's body
-            return [node.owningBlock().owningNode().inputsAt(place + 1)]
+        case "prim::Param":  # of a loop's body, or of the graph
+            loop = node.owningBlock().owningNode()
+            return [loop.inputsAt(place + 1)] if loop else []
         case kind if kind.startswith("prim::"):  # a container is made, or taken apart
             return list(node.inputs())
         case "aten::to" if len({each.type().dtype() for each in (value, node.inputsAt(0))} - {None}) == 2:
@@ -198,7 +233,12 @@ def _sources(value: Any) -> list[Any]:
 
 def _reads_after(user: Any, change: Any, value: Any, order: dict[Any, int]) -> bool:
     """That may be in the next step of a loop."""
-    if user.kind() == "aten::size" or change in set(within(user)) - {user}:
+    only_size = user.kind() == "aten::size" or (user.kind() == "aten::__getitem__" and not _is_read(user.output()))
+    if only_size or change in set(within(user)) - {user}:
         return False
-    bodies = [_in_order(block) for node in order if node.kind() == "prim::Loop" for block in node.blocks()]
-    return order[user] > order[change] or any(change in b and user in b and value.node() not in b for b in bodies)
+    holder = change
+    while holder := holder.owningBlock().owningNode():
+        body = _in_order(next(holder.blocks())) if holder.kind() == "prim::Loop" else []
+        if user in body and value.node() not in body:
+            return True
+    return order[user] > order[change]

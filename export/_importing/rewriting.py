@@ -14,7 +14,7 @@ import torch
 
 from pinnion.runtime import PinnionError
 
-from .mutations import change_whole_tensors, plain_views
+from .mutations import change_whole_tensors, respell
 from .scripts import constant, insert, nodes
 from .specialising import specialise
 
@@ -37,7 +37,7 @@ def prepared(
     weights = _lift_attributes(graph, script, prefix)
     for node in nodes(graph):
         _refuse_optimised(node)
-    plain_views(graph)
+    respell(graph)
     specialise(graph, [*inputs, *weights.values()])
     for node in list(nodes(graph)):
         _refuse_training(node)

@@ -35,7 +35,7 @@ def taking_tensors(module: torch.nn.Module, count: int) -> tuple[torch.nn.Module
     arguments = module.forward.schema.arguments[1:][:count] if isinstance(module, torch.jit.ScriptModule) else []
     if not any(floats := [str(each.type) == "float" for each in arguments]):
         return module, ""
-    wrapper: Any = torch.nn.Module()
+    wrapper: Any = type("Wrapper", (torch.nn.Module,), {})()  # TorchScript keeps one `forward` for each class
     wrapper.body = module
     wrapper = torch.jit.script(wrapper)  # tracing would keep the example's number
     taken = ", ".join(f"x{n}" for n in range(len(floats)))

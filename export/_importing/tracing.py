@@ -55,9 +55,9 @@ class _Watch(torch.overrides.TorchFunctionMode):
                 f"The model takes a derivative as it runs{_where()}, which tracing cannot follow. "
                 "Import the network alone, and take the derivative around it with jax.grad."
             )
-        if function == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
+        if function == torch.Tensor.data.__set__:
             raise PinnionError(f"The model assigns to .data{_where()}, which tracing misses. Compute a new tensor.")
-        if function == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
+        if function == torch.Tensor.data.__get__:
             return args[0].detach()  # which is the same, but is traced
         if name in _COPIES:
             read = [leaf for leaf in tree_leaves(args[name == "new_tensor" :][:1]) if isinstance(leaf, torch.Tensor)]

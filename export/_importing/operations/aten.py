@@ -138,6 +138,11 @@ def _slice_scatter(x: Value, values: Value, axis: int, start: int | None, end: i
     return lax.concatenate([sliced(x, [0], [taken.start], [axis]), values, sliced(x, [after], [size], [axis])], axis)
 
 
+@_aten("copy")
+def _copy(x: Value, values: Value, *_: Any) -> Value:
+    return _slice_scatter(x[None], values, 0, None, None, 1)[0]
+
+
 @_aten("select_scatter", known="axis index")
 def _select_scatter(x: Value, values: Value, axis: int, index: int) -> Value:
     index, shape = range(x.shape[axis])[index], np.delete(x.shape, axis).tolist()

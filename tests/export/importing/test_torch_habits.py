@@ -77,6 +77,21 @@ def literals(x):
     return torch.where(a > 5e3, torch.tensor(0.0), a - 2 * b)
 
 
+def other_spellings(x):
+    y, mask = x.clone(), x > 1e9
+    torch.clamp(x[:, :2], -5e3, 5e3, out=y[:, :2])
+    mask[:, 3] |= x[:, 1] > 5e3
+    return y + mask * x + torch.zeros_like(x).copy_(x[:, :1])
+
+
+def through_a_list(x):
+    y, steps = x.clone(), []
+    for _ in range(x.size(1)):
+        y.clamp_(max=5e3)
+        steps.append(y.permute(1, 0))
+    return torch.stack(steps)
+
+
 def through_data(x):
     y = x.clone()
     y.data.clamp_(-5e3, 5e3)
@@ -101,18 +116,16 @@ def in_a_loop(x):
 @pytest.mark.parametrize(
     "route", ["module", pytest.param("pt2", marks=pytest.mark.slow), *exhaustive("script", "trace")]
 )
-@pytest.mark.parametrize("function", [slices, views, pieces, literals, in_a_loop])
+@pytest.mark.parametrize("function", [slices, views, pieces, literals, other_spellings, in_a_loop])
 def test_changes_in_place_and_literals(function, route, tmp_path):
-    if (function, route) == (pieces, "pt2"):
-        with pytest.raises(PinnionError, match="changes a tensor in place"):
-            imported(function, route, tmp_path, torch.randn(2, 4))
-    else:
-        model = imported(function, route, tmp_path, torch.randn(2, 4))
-        np.testing.assert_allclose(jax.jit(model)(FAR.numpy()), function(FAR.clone()), rtol=1e-6)
+    model = imported(function, route, tmp_path, torch.randn(2, 4))
+    with warnings.catch_warnings(action="ignore"):  # a script's |= is not in place
+        wanted = (torch.jit.script(function) if route == "script" else function)(FAR.clone())
+    np.testing.assert_allclose(jax.jit(model)(FAR.numpy()), wanted, rtol=1e-6)
 
 
 @pytest.mark.parametrize("route", ["module", "script"])
-@pytest.mark.parametrize("function", [through_data, through_a_reshape])
+@pytest.mark.parametrize("function", [through_data, through_a_reshape, through_a_list])
 def test_a_change_that_would_be_lost_is_refused(function, route, tmp_path):
     with pytest.raises(PinnionError, match=r"changes a tensor in place \(aten::clamp_\).*Compute a new tensor"):
         imported(function, route, tmp_path, torch.randn(2, 4))
@@ -197,10 +210,14 @@ def test_assigning_to_channels_is_local(function, route, tmp_path):
     np.testing.assert_allclose(model(x.numpy()), function(x), atol=1e-6)
 
 
-def test_a_recurrent_cell_and_resizing_by_area():
-    cell, x = nn.RNNCell(4, 4), torch.randn(3, 2, 4, 4)
-    module = Module(lambda x: cell(functional.interpolate(x, scale_factor=0.5, mode="area")[:, 0].flatten(1)))
-    module.cell = cell.requires_grad_(False)
+@pytest.mark.slow
+def test_traced_cells_and_resizing_by_area():
+    def steps(x):
+        coarse = functional.interpolate(x, scale_factor=0.5, mode="area")[:, 0].flatten(1)
+        return sum(module.cells[2](module.cells[1](module.cells[0](coarse))))
+
+    module, x = Module(steps), torch.randn(3, 2, 4, 4)
+    module.cells = nn.ModuleList([nn.RNNCell(4, 4), nn.GRUCell(4, 4), nn.LSTMCell(4, 4)]).requires_grad_(False)
     np.testing.assert_allclose(export.from_torch(module, x[:2])(x.numpy()), module(x), atol=1e-6)
 
 
@@ -225,6 +242,7 @@ def test_a_scripted_float_is_an_input(tmp_path):
     inputs = {"u": export.rows(3), "v": export.rows(3), "dt": export.fixed()}
     model = export.from_torch(saved(module, "script", tmp_path), inputs)
     assert sorted(export.inference(model).state) == ["params/layer.bias", "params/layer.weight"]
+    assert export.from_torch(tmp_path / "model.pt", x, x, torch.tensor(2.0)).inputs == inputs
     np.testing.assert_allclose(model(x.numpy(), x.numpy(), 7.0), module(x, x, 7.0).detach(), atol=1e-5)
 
 
