@@ -12,7 +12,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from pinnion.export.independence import require_independent_rows
-from pinnion.export.program.entries import elements, row_entries
+from pinnion.export.program.entries import has_large_jacobian, row_entries
 from pinnion.export.program.inputs import conformed, declared
 from pinnion.export.program.models import adapt
 from pinnion.export.program.stages import LOSSES, Arrays, Entry, Program, Stage, StageCall, is_wide
@@ -22,8 +22,6 @@ from pinnion.runtime import PinnionError
 from pinnion.runtime.format.manifest import Array, to_stored
 
 from .objectives import Loss, Pullback, gradient_dtype
-
-_LARGEST_JACOBIAN = 1024  # along its shorter side. A field's would take longer to build than all the rest
 
 
 def training(
@@ -75,8 +73,7 @@ def training(
     entries = row_entries(network.evaluate, inputs, derivatives, state) | updates
     if derivatives:
         pullback = Pullback(network, inputs, entries["vjp"].inputs)
-        cotangents = [array for name, array in entries["vjp"].inputs.items() if name not in inputs]
-        if min(elements(inputs.values()), elements(cotangents)) > _LARGEST_JACOBIAN:
+        if has_large_jacobian(entries):
             del entries["jacobian"]
         if pullback.has_rows:
             with jax.enable_x64(is_wide(batch, state)), blamed(inputs):

@@ -90,7 +90,7 @@ class _Rewriting:
         if _known(*operands) and (is_index or (name == "convert_element_type" and not avals[0].ndim)):
             with jax.ensure_compile_time_eval():
                 return eqn.primitive.bind(*operands, **params)
-        if name == "reduce_sum" and (folded := self._folds.summed(*operands, params["axes"])) is not None:
+        if name == "reduce_sum" and (folded := self._folds.summed(operands[0], params["axes"])) is not None:
             return folded
         result = _RULES[name](eqn.primitive, *operands, **params) if name in _RULES else None
         result = eqn.primitive.bind(*operands, **params) if result is None else result

@@ -97,8 +97,8 @@ class Sizing:
     def _confirm(self, further: int) -> None:
         """Python may branch on a size. The model is not offered for the small grids on which it does something else."""
         if self._within:
-            for number, axis in enumerate(self._within):
-                self._start(number, min(filter(None, axis.least)))
+            for axis, wider in enumerate(self._within):
+                self._start(axis, min(filter(None, wider.least)))
             return
         for group in dict.fromkeys([*((axis,) for axis in range(self._count)), tuple(range(self._count))]):
             taken = {axis: [n for n in range(self.base) if takes(self.axes[axis], n)] + [self.base] for axis in group}

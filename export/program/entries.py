@@ -19,6 +19,7 @@ from .stages import Arrays, Entry, Stage, StageCall, is_wide
 from .trees import Lone
 from .user_code import blamed
 
+_MOST_PASSES = 1024
 _PROBE_ROWS = 7919  # a prime, so that no other axis is taken for the rows
 
 
@@ -39,6 +40,15 @@ def row_entries(
         entries["vjp"] = model.entry("vjp", {**inputs, **cotangents}, model.vjp)
         entries["jacobian"] = model.entry("jacobian", inputs, model.jacobian)
     return entries
+
+
+def has_large_jacobian(entries: Mapping[str, Entry]) -> bool:
+    """Whether it takes more passes than a network of rows would need, and so much longer to build than the rest."""
+    if "jacobian" not in entries:
+        return False
+    inputs = entries["predict"].inputs
+    cotangents = (array for name, array in entries["vjp"].inputs.items() if name not in inputs)
+    return min(_elements(inputs.values()), _elements(cotangents)) > _MOST_PASSES
 
 
 def named(result: Any) -> Arrays:
@@ -141,7 +151,7 @@ class _Model:
         """One pass for each input element of a row, or for each output element if those are fewer."""
         inputs, outputs = [self._inputs[name] for name in self.varied], [self.outputs[name] for name in self.varying]
         real = all(np.dtype(array.dtype).kind == "f" for array in (*inputs, *outputs))
-        reverse = real and elements(outputs) < elements(inputs)
+        reverse = real and _elements(outputs) < _elements(inputs)
         seeded = outputs if reverse else inputs
         rows = next((a.shape[:1] for a, spec in zip(arrays, self._inputs.values(), strict=True) if spec.rows), ())
         edges = np.cumsum([0, *(math.prod(array.shape) for array in seeded)])
@@ -167,7 +177,7 @@ class _Model:
         return blocks
 
 
-def elements(arrays: Iterable[Array]) -> int:
+def _elements(arrays: Iterable[Array]) -> int:
     return sum(math.prod(array.shape) for array in arrays)
 
 

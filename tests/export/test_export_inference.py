@@ -182,3 +182,14 @@ def test_compilation_is_cached_by_content(build, monkeypatch):
     build(program(2), "first", ["cpu:host"])
     monkeypatch.setattr(_compiler, "find_tool", lambda name: pytest.fail("compiled again"))
     assert list(runtime.load(build(program(3), "second", ["cpu:host"]))([1, 2, 3])) == [3, 6, 9]
+
+
+def test_a_fields_jacobian_can_be_left_out():
+    inputs = {"u": export.fixed(96, 96)}
+    with pytest.warns(UserWarning, match="jacobian=False"):
+        assert "jacobian" in export.inference(jnp.sin, inputs, derivatives=True).entries
+    assert list(export.inference(jnp.sin, inputs, derivatives=True, jacobian=False).entries) == [
+        "predict",
+        "jvp",
+        "vjp",
+    ]
