@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 
 from pinnion.export._compile import compiler, stablehlo, tuning
 from pinnion.export._kernels import gpu
+from pinnion.export._kernels.routines import without_routines
 from pinnion.runtime import PinnionError
 from pinnion.runtime.format.launches import Kernels
 from pinnion.runtime.format.manifest import BuiltTarget, Function, Manifest
@@ -104,7 +105,7 @@ def build(target: GpuTarget, folder: Path, manifest: Manifest, why_iree: str = "
         if why_iree or not functions:
             return Kernels({}, {function.name: why_iree for function in functions})
         texts = {function: stablehlo.read(folder, function) for function in functions}
-        text = stablehlo.join({f.name: t if _in_blocks(f) else gpu.without_routines(t) for f, t in texts.items()}, {})
+        text = stablehlo.join({f.name: t if _in_blocks(f) else without_routines(t) for f, t in texts.items()}, {})
         flow = compiler.run(text, _TO_DISPATCHES).module
         with compiler.writing_kernels(text):
             return gpu.add_functions(module, flow, {f: arrays[f] for f in functions}, hardware)

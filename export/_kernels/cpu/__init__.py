@@ -19,15 +19,17 @@ from pathlib import Path
 from iree.compiler import ir
 
 from pinnion.export._kernels.reader import operations
+from pinnion.export._kernels.routines import without_routines
 
 from ._executable import Coverage, Executable
+from ._linalg import has_kernel
 from ._loops import Machine
 
 __all__ = ["FLAG", "Coverage", "compile", "version"]
 
 FLAG = "--pinnion-kernels-panel-kib="  # among the compiler's flags, with a number, it asks for these kernels
 
-_PHASE = "executable-configurations"
+_PHASE = "executable-targets"
 
 
 @functools.cache
@@ -47,6 +49,7 @@ def compile(
     early = [*(flag for flag in flags if not flag.startswith("--compile-to=")), "--emit-mlir-bytecode"]
     with ir.Context() as context:
         context.enable_multithreading(False)
+        source = without_routines(source.decode(), has_kernel).encode()
         module = ir.Module.parse(iree(source, [*early, "--compile-to=flow"]))
         machine = _machine("".join(map(_initial_value, operations(module.body))), panel_kib)
         executable = Executable(module, machine)

@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
-from iree.compiler import ir
+from iree.compiler import ir, passmanager
 
 from pinnion.export._kernels.expressions import BYTES, Affine, Argument, Buffer, Kernel, Unsupported
 from pinnion.export._kernels.memory import lay_out, lifetimes, remove_copies
 from pinnion.export._kernels.planner import Planner, callee, can_plan, hoist_constants, is_free, is_tensor
 from pinnion.export._kernels.reader import nested, operations, read, within
-from pinnion.export._kernels.steps import Block
+from pinnion.export._kernels.steps import Block, Call
 from pinnion.export._kernels.writer import Writer
 
 from ._dispatch import Dispatch
+from ._linalg import Routine
 from ._loops import Loops, Machine
 from ._printer import Callee, Printer
 
 _KERNEL_STACK = 256 * 1024  # bytes
 _SCRATCH_ON_STACK = 256 * 1024  # IREE would allocate it, and fill it with zeros, in every call
+_CALLED = ("flow.executable", "flow.func")
 _UNPLANNED = "an array that is empty, or whose shape or type is not known"
 _AS_WRITTEN = "translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
-_INTERNAL = f"{_AS_WRITTEN}, llvm.linkage = #llvm.linkage<internal>"
+_INTERNAL = "llvm.linkage = #llvm.linkage<internal>"
+_APART = f'{_INTERNAL}, llvm.passthrough = ["noinline"]'
+# IREE's own way to LLVM has forty passes, for what these functions do not hold.
+_TO_LLVM = (
+    "builtin.module(func.func(convert-scf-to-cf),iree-convert-to-llvm,reconcile-unrealized-casts,"
+    "llvm.func(iree-codegen-add-fast-math-flags))"
+)
 
 Coverage = dict[str, list[str]]  # by function, for each of its dispatches: why it keeps IREE's code, or nothing
 
@@ -44,6 +52,8 @@ class Executable:
         for op in top:
             if op.name == "flow.executable":
                 self._add_kernel(op)
+            elif op.name == "flow.func":
+                self._add_routine(op)
         for op in top:
             if op.name in ("util.func", "util.initializer"):
                 dispatches = len(_dispatched([op]))
@@ -65,10 +75,10 @@ class Executable:
         functions = "\n".join(self.entries.values())
         if self.entries:
             text = f"stream.executable private @{self.name} {{ {exports} builtin.module {{ {functions} }} }}"
-            ir.InsertionPoint(next(op for op in top if op.name == "flow.executable")).insert(ir.Operation.parse(text))
-        left = set(_dispatched([op for op in top if op.name != "flow.executable"]))
+            ir.InsertionPoint(next(op for op in top if op.name in _CALLED)).insert(ir.Operation.parse(text))
+        left = set(_dispatched([op for op in top if op.name not in _CALLED]))
         for op in top:
-            if op.name == "flow.executable" and op.attributes["sym_name"].value not in left:
+            if op.name in _CALLED and op.attributes["sym_name"].value not in left:
                 op.erase()
 
     def define_in(self, module: ir.Module) -> None:
@@ -76,12 +86,15 @@ class Executable:
         used = "\n".join(f"func.func private @{n}{text}" for text, n in self.functions.items() if n in self.called)
         for executable in operations(module.body):
             if executable.name == "hal.executable" and executable.attributes["sym_name"].value == self.name:
-                (inner,) = (
-                    op for variant in nested(executable) for op in nested(variant) if op.name == "builtin.module"
-                )
-                for declaration in [op for op in nested(inner) if op.name == "func.func" and not op.regions[0].blocks]:
+                variant = next(iter(nested(executable)))
+                (inner,) = (op for op in nested(variant) if op.name == "builtin.module")
+                for declaration in [op for op in nested(inner) if _is_declaration_of(op, self.called)]:
                     declaration.erase()
                 definitions = ir.Module.parse(used)  # named, since its operations do not keep it alive
+                definitions.operation.attributes["hal.executable.target"] = variant.attributes["target"]
+                passes = passmanager.PassManager.parse(_TO_LLVM)
+                passes.enable_verifier(False)
+                passes.run(definitions.operation)
                 for function in list(operations(definitions.body)):
                     inner.regions[0].blocks[0].append(function)
 
@@ -104,15 +117,22 @@ class Executable:
         arguments = {a.name: "!llvm.ptr" if isinstance(a, Buffer) else a.type for a in kernel.arguments}
         types = list(arguments.values())
         # LLVM would inline every kernel that is called once, and its time grows faster than a function's size.
-        apart = ', llvm.passthrough = ["noinline"]' * any(nest.sizes or nest.reduce for nest in kernel.nests)
-        text = _function(arguments, _INTERNAL + apart, start.lines + loops.out.lines)
+        is_loop = any(nest.sizes or nest.reduce for nest in kernel.nests)
+        text = _function(arguments, _APART if is_loop else _INTERNAL, start.lines + loops.out.lines)
         # Dispatches that differ only in how they shape the same memory have the same text.
         self.kernels[name] = Callee(self.functions.setdefault(text, f"{name}_loops"), types)
         self.analysed[name] = kernel
 
+    def _add_routine(self, function: ir.Operation) -> None:
+        name, (result,) = function.attributes["sym_name"].value, function.attributes["function_type"].value.results
+        routine = Routine(name, str(result.element_type), result.shape[0], self.machine)
+        arguments = {buffer.name: "!llvm.ptr" for buffer in routine.arguments}
+        own = self.functions.setdefault(_function(arguments, _APART, routine.out.lines), name)
+        self.kernels[name] = Callee(own, list(arguments.values()), routine.scratch)
+
     def _fuse(self, block: ir.Block) -> None:
         for run in self._runs([op for op in operations(block) if not is_free(op)][:-1]):
-            if any(op.name == "flow.dispatch" for op in within(run)):
+            if _dispatched(run):
                 self._replace(run)
         for op in operations(block):
             for region in op.regions:
@@ -142,6 +162,11 @@ class Executable:
         planner.read(run, block)
         for value in results:
             block.copy(planner.place(value, block), call.places[value])
+        for inner in block.nested():
+            for step in inner.steps:
+                if isinstance(step, Call) and (size := self.kernels[step.name].scratch):
+                    step.writes.append(inner.new(step.writes[0].storage.type, size))
+                    step.arguments.append(step.writes[-1])
         remove_copies(block)
 
         (offsets, size), printer = lay_out(lifetimes(block)), Printer(self.kernels, self.machine)
@@ -162,7 +187,7 @@ class Executable:
         text = _function(given, _INTERNAL, printer.out.lines)
         body, types = self.functions.setdefault(text, f"{name}_body"), ", ".join(given.values())
         lines.append(f"func.call @{body}({', '.join(given)}) : ({types}) -> ()")
-        self.entries[body] = f"func.func private @{body}({types})"
+        self.entries[body] = f"func.func private @{body}({types}) attributes {{hal.import.static}}"
         self.entries[name] = f"func.func @{name}{_function(reads | scalars | writes, _AS_WRITTEN, lines)}"
         self.exports.append(name)
         self.called |= {body, *printer.called}
@@ -170,7 +195,11 @@ class Executable:
 
 
 def _dispatched(ops: Sequence[ir.Operation]) -> list[str]:
-    return [callee(op) for op in within(ops) if op.name == "flow.dispatch"]
+    return [callee(op) for op in within(ops) if op.name in ("flow.dispatch", "flow.call")]
+
+
+def _is_declaration_of(op: ir.Operation, names: Container[str]) -> bool:
+    return op.name == "llvm.func" and op.attributes["sym_name"].value in names
 
 
 def _function(arguments: Mapping[str, str], attributes: str, lines: Sequence[str]) -> str:

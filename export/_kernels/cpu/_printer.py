@@ -16,6 +16,7 @@ class Callee(NamedTuple):
 
     name: str
     types: list[str]
+    scratch: int = 0  # elements of its result's type, which it takes as one more argument
 
 
 class Printer:

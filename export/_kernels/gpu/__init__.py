@@ -9,7 +9,6 @@ IREE takes the kernels on through LLVM, and the runtime launches them.
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Mapping, Sequence
 
 from iree.compiler import ir
@@ -20,27 +19,10 @@ from pinnion.runtime.format.launches import Kernels
 from pinnion.runtime.format.manifest import Array, Function
 
 from ._function import Source, plan
-from ._linalg import ROUTINE
 from ._module import Module, executable
 from ._writer import Gpu
 
-__all__ = ["Gpu", "Module", "add_functions", "executable", "without_routines"]
-
-
-def without_routines(text: str) -> str:
-    """StableHLO in which the linear algebra that has kernels of its own is declared, and not defined."""
-
-    def declared(match: re.Match[str]) -> str:
-        name, arguments, result = match["name"], match["arguments"], match["result"]
-        values, types = ", ".join(re.findall(r"%\w+", arguments)), re.sub(r"%\w+: ", "", arguments)
-        return f"""flow.func private @{name}_kernel({arguments}) -> {result}
-            func.func private @{name}({arguments}) -> {result} {{
-              %result = flow.call @{name}_kernel({values}) : ({types}) -> {result}
-              return %result : {result}
-            }}\n"""
-
-    signature = rf"func\.func private @(?P<name>{ROUTINE.pattern}\w*)\((?P<arguments>.*)\) -> (?P<result>\S+)"
-    return re.sub(signature + r" {\n(?:   .*\n)*  }\n", declared, text)
+__all__ = ["Gpu", "Module", "add_functions", "executable"]
 
 
 def add_functions(module: Module, flow: bytes, functions: Mapping[Function, Sequence[Array]], gpu: Gpu) -> Kernels:

@@ -1,23 +1,20 @@
 """Cholesky's factor and triangular solves, whose threads work together on tiles in shared memory.
 
-The legaliser's own are loops of small steps, each of which would be a launch. It puts them in functions whose names
-`ROUTINE` matches, and on a GPU these kernels stand in for those.
+The legaliser's own are loops of small steps, each of which would be a launch. These kernels stand in for those.
 """
 
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterable
 
 from pinnion.export._kernels.expressions import BYTES, Affine, Apply, Buffer, Nest, Node, Store, apply, cast, constant
+from pinnion.export._kernels.routines import ROUTINE
 from pinnion.export._kernels.steps import Access, Assign, Block, Call, Loop, Place
 from pinnion.export._kernels.writer import Position
 
 from ._jobs import Job
 from ._writer import SHARED, THREAD, THREADS, ThreadWriter
-
-ROUTINE = re.compile(r"pinnion_(cholesky|solve_(lower|upper)(_transposed)?)")
 
 _TILE = 32
 _AT_ONCE = 4  # unknowns between two barriers
