@@ -8,7 +8,7 @@ from pathlib import Path
 from pinnion.runtime import trial
 
 from ._build.folder import require_replaceable
-from ._build.pipeline import build, build_for_this_cpu
+from ._build.pipeline import build_or_reuse
 from ._targets.registry import expand
 from .program.stages import Program
 
@@ -16,10 +16,9 @@ from .program.stages import Program
 def build_for_device(program: Program, path: Path, device: str) -> Path:
     """The quickest build that runs on `device`."""
     backend, _ = trial.parse(device)
-    if backend == "cpu":
-        return build_for_this_cpu(program, path)
-    trial.open_device(device)  # a missing device is reported before the compile
-    return build(program, path, targets=[backend])
+    if backend != "cpu":
+        trial.open_device(device)  # a missing device is reported before the compile
+    return build_or_reuse(program, path, backend)
 
 
 def require_buildable(path: Path, targets: Iterable[str], overwrite: bool) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 import numbers
 import os
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from pinnion.runtime.format.slots import value_slot
+from pinnion.runtime.format.slots import HIDDEN, value_slot
 
 from ._devices.choosing import open_module
 from ._devices.device_array import DeviceArray, download, upload
@@ -61,6 +62,8 @@ class Model:
         self, path: Path, manifest: Manifest, module: Module, threads: int, state: Mapping[str, np.ndarray]
     ) -> None:
         self.path, self.manifest = path.absolute(), manifest
+        shown = {name: array for name, array in manifest.state.items() if not name.startswith(HIDDEN)}
+        self._shown = dataclasses.replace(manifest, state=shown)
         self._device = module.device
         self._workers = Workers(module, threads)
         self._session = Session(manifest, self._workers)
@@ -199,7 +202,7 @@ class Model:
     @property
     def state(self) -> dict[str, np.ndarray]:
         """A copy of the weights and all other state, by name."""
-        return self._session.read(*self.manifest.state)
+        return self._session.read(*self._shown.state)
 
     @property
     def steps(self) -> int:
@@ -219,8 +222,8 @@ class Model:
             raise PinnionError(f"set_state takes a dict of arrays by name, like `state`, not {type(state).__name__}.")
         arrays = {}
         for name, value in state.items():
-            if name not in self.manifest.state:
-                near = difflib.get_close_matches(str(name), self.manifest.state, 4, 0)
+            if name not in self._shown.state:
+                near = difflib.get_close_matches(str(name), self._shown.state, 4, 0)
                 raise PinnionError(f"The model has no state named {name!r}. The nearest names are: {', '.join(near)}.")
             expected = self.manifest.state[name]
             with self._device.lock:
@@ -229,11 +232,11 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole state as a checkpoint, which appears whole or not at all."""
-        checkpoint.write(path, self.manifest, self.state)
+        checkpoint.write(path, self._shown, self.state)
 
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Take the state from a checkpoint of this model."""
-        self._session.write(checkpoint.read(path, self.manifest))
+        self._session.write(checkpoint.read(path, self._shown))
 
     def verify(self) -> Errors:
         """Run the check vectors on this device, and raise if one fails. Gives each function's relative error.

@@ -27,10 +27,11 @@ from pinnion.runtime.format import checkpoint
 from pinnion.runtime.format.artifact import check_files, read_manifest, write_manifest
 from pinnion.runtime.format.manifest import CHECKS, FAMILIES, FORMAT, STATE, Family, Manifest
 from pinnion.runtime.support.errors import FailedCheck
+from pinnion.runtime.support.garbage import seldom_collected
 from pinnion.runtime.support.processor import allowed_cores
 from pinnion.runtime.support.progress import Progress
 
-from . import autotune, diagnosis
+from . import autotune, diagnosis, reuse
 from .folder import digest, require_replaceable, staged
 
 _TOOLS = ("pinnion", "jax", "flax", "optax", "iree-base-compiler")
@@ -57,6 +58,13 @@ def build(
 def build_for_this_cpu(program: Program, path: str | os.PathLike[str]) -> Path:
     """The quickest build that runs here. It leaves out the GPU's tiles."""
     return _build(program, Path(path), expand(["cpu:host"]), ("cpu",), False)
+
+
+def build_or_reuse(program: Program, path: Path, backend: str) -> Path:
+    """For a device of this machine. A program that was built before, with whatever state, is not compiled again."""
+    if backend == "cpu":
+        return _build(program, path, expand(["cpu:host"]), ("cpu",), False, reuses=True)
+    return _build(program, path, expand([backend]), ("cpu", "gpu"), False, reuses=True)
 
 
 def rebuild(path: str | os.PathLike[str], targets: Iterable[str] | None = None, *, kernels: str | None = None) -> Path:
@@ -98,6 +106,7 @@ def _build(
     overwrite: bool,
     tune: bool = False,
     own_kernels: bool = True,
+    reuses: bool = False,
 ) -> Path:
     if not isinstance(program, Program):
         raise PinnionError(
@@ -108,16 +117,20 @@ def _build(
     require_replaceable(folder, overwrite)
     if tune:
         program = autotune.tuned(program, build_for_this_cpu)
-    with Progress(f"exporting {name}") as progress:
+    with Progress(f"exporting {name}") as progress, seldom_collected():
         progress.update("tracing")
         program = with_bookkeeping(program)
         traced = trace(program, name, families)
         warn_of_single_precision(traced)
-        sources = {name: _legalise.lower(function.jaxpr) for name, function in traced.functions.items()}
+        key = reuse.key_of(traced, targets) if reuses else ""
         with staged(folder, lambda _: require_replaceable(folder, overwrite)) as new:
+            checkpoint.write(new / STATE, traced.manifest, program.state)
+            if key and reuse.recall(key, new, traced.manifest):
+                progress.update("done, with the code of an earlier build")
+                return path
+            sources = {name: _legalise.lower(function.jaxpr) for name, function in traced.functions.items()}
             for function_name, text in sources.items():
                 stablehlo.write(new, traced.functions[function_name].function, text)
-            checkpoint.write(new / STATE, traced.manifest, program.state)
 
             def with_checks() -> Manifest:
                 checks, arrays = check_vectors(traced, program.state, program.examples)
@@ -127,7 +140,9 @@ def _build(
                     traced.manifest, checks=checks, versions=versions, exported_state=digest(new / STATE)
                 )
 
-            _compile(Request(new, traced.manifest), targets, own_kernels, progress, sources, with_checks)
+            finished = _compile(Request(new, traced.manifest), targets, own_kernels, progress, sources, with_checks)
+            if key and not any(each.built.why_iree or each.kernels.left_to_iree for each in finished):  # these warn
+                reuse.keep(key, new)
     return path
 
 
@@ -138,7 +153,7 @@ def _compile(
     progress: Progress,
     sources: Mapping[str, str],
     with_checks: Callable[[], Manifest],
-) -> None:
+) -> list[Compiled]:
     """Add the targets and the manifest to a folder that has the StableHLO and the state.
 
     `with_checks` supplies the check vectors while the compilers run. `sources` is StableHLO that has the user's lines.
@@ -199,6 +214,7 @@ def _compile(
     manifest = dataclasses.replace(job.manifest, targets=tuple(each.built for each in finished), versions=versions)
     write_manifest(job.folder, _with_checksums(job.folder, manifest))
     progress.update("done")
+    return finished
 
 
 def _are_own(kernels: str) -> bool:

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import hashlib
 import importlib.metadata
-import marshal
 import re
 import signal
 import subprocess
@@ -17,7 +16,7 @@ from typing import NamedTuple
 
 from iree.compiler.tools.binaries import find_tool
 
-from pinnion.export._compile import vulkan
+from pinnion.export._compile import cache, vulkan
 from pinnion.export._kernels import cpu
 from pinnion.runtime import PinnionError
 from pinnion.runtime.support.files import cache_folder, remember
@@ -90,18 +89,11 @@ def writing_kernels(text: str, log: str = "last") -> Iterator[None]:
 
 
 def _cached(text: str, flags: Sequence[str], make: Callable[[str], Output]) -> Output:
-    key = hashlib.sha256(
-        "\0".join([version(), cpu.version() * _own_kernels(flags), *FLAGS, *flags, text]).encode()
-    ).hexdigest()
-    cached = cache_folder() / "modules" / f"{key}.{marshal.version}"
-    with contextlib.suppress(OSError):
-        data = cached.read_bytes()
-        if data[:32] == hashlib.sha256(data[32:]).digest():
-            return Output(*marshal.loads(data[32:]))
-    output = make(key[:16])
-    data = marshal.dumps(tuple(output))
-    remember(cached, hashlib.sha256(data).digest() + data)
-    return output
+    kernels = cache.version_of(Path(cpu.__file__).parents[1]) if _own_kernels(flags) else ""
+    key = hashlib.sha256("\0".join([version(), kernels, *FLAGS, *flags, text]).encode()).hexdigest()
+    if (kept := cache.recall("modules", key)) is None:
+        cache.keep("modules", key, kept := tuple(make(key[:16])))
+    return Output(*kept)
 
 
 def invoke(text: str, flags: Sequence[str], *, log: str = "last") -> Output:

@@ -109,10 +109,13 @@ def fusion_flags(settings: Settings) -> list[str]:
     return [
         "--iree-opt-level=O2",
         f"--iree-dispatch-creation-enable-aggressive-fusion={str(settings.aggressive_fusion).lower()}",
-        # Together these halve the compiler's work. The check vectors still test what it gives.
-        f"--verify={str(bool(os.environ.get('PINNION_VERIFY_IR'))).lower()}",
-        "--mlir-disable-threading",
+        *quick_flags(),
     ]
+
+
+def quick_flags() -> list[str]:
+    """Together these halve the compiler's work. The check vectors still test what it gives."""
+    return [f"--verify={str(bool(os.environ.get('PINNION_VERIFY_IR'))).lower()}", "--mlir-disable-threading"]
 
 
 def _power_of_two(size: float, least: int, most: int) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 from iree.compiler import ir
-from iree.compiler.dialects import linalg
+from iree.compiler._mlir_libs import _mlirDialectsLinalg as linalg  # without the dialect's classes, which load slowly
 
 from .expressions import (
     BYTES,

@@ -27,6 +27,8 @@ _TO_DISPATCHES = (
     *("--iree-hal-target-device=cuda", "--iree-cuda-target=sm_80", "--compile-to=flow", "--emit-mlir-bytecode"),
     *tuning.fusion_flags(tuning.Settings()),
 )
+# The module has no host code, and each pass for that would walk all the kernels.
+_KERNELS_ALONE = ("--compile-from=stream", "--compile-to=hal", *tuning.quick_flags())
 
 
 class GpuTarget(ModuleTarget):
@@ -123,7 +125,7 @@ def build(target: GpuTarget, folder: Path, manifest: Manifest, why_iree: str = "
     left = kernels.left_to_iree
     contents = {
         "vmfb": compiler.run(source_for_iree(target, folder, manifest, left), flags).module if left else b"",
-        target.suffix: compiler.run_for_binary(module.text, flags, target.suffix).code,
+        target.suffix: compiler.run_for_binary(module.text, [*flags, *_KERNELS_ALONE], target.suffix).code,
         "constants": bytes(module.constants),
         "json": json.dumps(dataclasses.asdict(kernels)).encode(),
     }

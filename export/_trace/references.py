@@ -12,7 +12,7 @@ import hashlib
 import itertools
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -41,6 +41,7 @@ _VALUES = value_slot("")
 _GIVEN = (input_slot(""), _VALUES, state_slot(PARAMS))
 
 Slots = dict[str, np.ndarray]
+Tolerances = Callable[[], dict[str, float]]  # found only for a vector that is kept
 
 
 def check_vectors(
@@ -151,7 +152,7 @@ class _Answers:
     def _stages(self, entry: Entry, slots: Slots) -> Slots:
         """Records a vector for each function, and gives the slots after the last stage."""
         for stage in entry.stages:
-            known: dict[int, tuple[Slots, dict[str, float]]] = {}
+            known: dict[int, tuple[Slots, Tolerances]] = {}
             for function in stage.functions:
                 slots[WORK] = self._work(stage, function)
                 if (count := int(slots[WORK][0])) not in known:
@@ -167,7 +168,8 @@ class _Answers:
         )
         steps = _LOOP_STEPS if self._run(entry, stages, slots)[value_slot(REPORT)][-1] else 1
         answers, tolerances = self._answer(entry, stages * steps, slots)
-        answers[value_slot(REPORT)][-1] += steps - 1
+        answers[value_slot(REPORT)] = report = answers[value_slot(REPORT)].copy()
+        report[-1] += steps - 1
         for function in loop.functions:
             self._record(function, {**state, WORK: np.array([_LOOP_STEPS, 0], np.int32)}, answers, tolerances)
 
@@ -188,7 +190,10 @@ class _Answers:
         reference = self._traced.references[stage.name]
         function, decisions = reference.function, self._decisions.get(stage.name)
         shapes = [self._traced.manifest.slot(entry, slot).stored.full_shape(function.rows) for slot in function.inputs]
-        arguments = [np.resize(slots[slot], shape) for slot, shape in zip(function.inputs, shapes, strict=True)]
+        arguments = [
+            slots[slot] if slots[slot].shape == shape else np.resize(slots[slot], shape)
+            for slot, shape in zip(function.inputs, shapes, strict=True)
+        ]
         arguments.insert(0, np.array(ulps, "float64"))
         try:
             if stage.name not in self._compiled:
@@ -202,14 +207,15 @@ class _Answers:
             ) from error
         return dict(zip(function.outputs, results, strict=True)), reached
 
-    def _answer(self, entry: Entry, stages: Sequence[Stage], slots: Slots) -> tuple[Slots, dict[str, float]]:
+    def _answer(self, entry: Entry, stages: Sequence[Stage], slots: Slots) -> tuple[Slots, Tolerances]:
         answers = self._run(entry, stages, slots)
-        return answers, self._tolerances(entry, stages, slots, answers)
+        return answers, functools.cache(functools.partial(self._tolerances, entry, stages, dict(slots), dict(answers)))
 
     def _tolerances(self, entry: Entry, stages: Sequence[Stage], slots: Slots, answers: Results) -> dict[str, float]:
         tolerances = {slot: rounding(answer) for slot, answer in answers.items()}
+        used = {slot for stage in stages for slot in self._traced.references[stage.name].function.inputs}
         for _ in range(2):
-            moved = self._run(entry, stages, {slot: self._nudged(array) for slot, array in slots.items()})
+            moved = self._run(entry, stages, {slot: self._nudged(slots[slot]) for slot in slots if slot in used})
             for slot, answer in answers.items():
                 if answer.dtype.kind == "f":
                     with np.errstate(all="ignore"):
@@ -220,12 +226,12 @@ class _Answers:
         """Moved by a rounding error. Small whole numbers stay, since a program may count or compare them."""
         if array.dtype.kind != "f":
             return array
-        towards = np.where(self._random.random(array.shape) < 0.5, np.inf, -np.inf).astype(array.dtype)
-        with np.errstate(all="ignore"):
-            whole = (array == np.rint(array)) & (abs(np.spacing(array)) < 1 / 16)
-            return np.where(whole | np.isinf(array), array, np.nextafter(array, towards))
+        size, info = abs(array), np.finfo(array.dtype)
+        moves = (size < info.max) & ((array != np.rint(array)) | (size >= 1 / (16 * info.eps)))
+        steps = 2 * self._random.integers(2, size=array.shape, dtype=np.int8) - 1
+        return np.asarray(array.view(f"i{array.itemsize}") + steps * moves, f"i{array.itemsize}").view(array.dtype)
 
-    def _record(self, function: Function, slots: Slots, answers: Slots, tolerances: Mapping[str, float]) -> None:
+    def _record(self, function: Function, slots: Slots, answers: Slots, tolerances: Tolerances) -> None:
         """A later vector is left out if it overflows, or reads sums that outweigh the state, such as JᵀJ."""
         first = self.checks.get(function.name)
         lost = sum(int(np.count_nonzero(~np.isfinite(answers[slot]))) for slot in function.outputs)
@@ -236,7 +242,7 @@ class _Answers:
         check = Check(
             tuple(self._keep(slots[slot]) for slot in function.inputs),
             tuple(self._keep(answers[slot]) for slot in function.outputs),
-            tuple(tolerances[slot] for slot in function.outputs),
+            tuple(tolerances()[slot] for slot in function.outputs),
         )
         if first is None:
             self.checks[function.name] = check

@@ -13,14 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from pinnion.train._networks.ansatz import Ansatz
-from pinnion.train._networks.networks import FlaxNetwork, Network
+from pinnion.train._networks.networks import Network, Perceptron
 from pinnion.train._problems.regions import JetRegion, Jets, Operator, derivative, uniform
 
 
 def built_in_conditions(ansatz: Ansatz, network: Network | None = None) -> list[JetRegion]:
     """A value or a normal slope that is fixed on a face, or is the same on two opposite faces."""
     network, box = network or ansatz.network, ansatz.system.box
-    if not isinstance(network, FlaxNetwork):
+    if isinstance(network, Perceptron):
         return []
     random, size = np.random.default_rng(0), len(box)
     x = np.broadcast_to(uniform(random, box, 4), (size, 2, 4, size))

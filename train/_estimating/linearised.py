@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from pinnion.export.program.jaxprs import quick_options
+from pinnion.export.program.jaxprs import quickly
 from pinnion.runtime.format.slots import OPTIMIZER, TRAINING
 from pinnion.train._networks.ansatz import PARAMETERS, RESIDUAL_SCALES, Ansatz
 from pinnion.train._problems.regions import FunctionRegion, JetRegion, Region
@@ -58,7 +58,7 @@ class Linearised:
         if isinstance(region, FunctionRegion):
             assert isinstance(basis, Waves)
             found, of_waves, of_unknowns = self._on_waves(region)(
-                (_read(state), basis.frequencies, basis.phases), (x, data or {})
+                (self._read(state), basis.frequencies, basis.phases), (x, data or {})
             )
             parts = [(of_waves * amplitude[:, None]).reshape(found.size, -1), of_unknowns.reshape(found.size, -1)]
             return Rows(found.ravel().astype(float), np.hstack(parts).astype(float))
@@ -88,7 +88,7 @@ class Linearised:
 
         Those are (places, operators, points, width, outputs) and (points, width, unknowns).
         """
-        state, wanted = _read(state), [self._operators.index(operator) for operator in region.operators]
+        state, wanted = self._read(state), [self._operators.index(operator) for operator in region.operators]
         jets = self._jets(state, np.concatenate(region.places(x)))[:, wanted]
         jets = np.stack(np.split(jets, region.place_count), 1)
         data = {**{key: np.zeros((len(x), *rows.shape[1:])) for key, rows in region.data.items()}, **(data or {})}
@@ -97,18 +97,21 @@ class Linearised:
 
     def outputs(self, state: State, x: np.ndarray) -> np.ndarray:
         """The real outputs, (points, outputs)."""
-        return self._jets(_read(state), x)[:, self._operators.index(self.values.operators[0])].astype(float)
+        return self._jets(self._read(state), x)[:, self._operators.index(self.values.operators[0])].astype(float)
 
     def frozen(self, state: State, region: JetRegion, x: np.ndarray) -> np.ndarray:
         """A mixture of the residuals, with the fields held still. Only sources and coefficients make that vary."""
         untrained = {name: array for name, array in self.ansatz.state.items() if not name.startswith(PARAMETERS)}
-        state, somewhere = {**_read(state), **untrained}, region.uniform(np.random.default_rng(0), region.place_count)
+        state, somewhere = (
+            {**self._read(state), **untrained},
+            region.uniform(np.random.default_rng(0), region.place_count),
+        )
         jets = self._jets(state, somewhere)[:, [self._operators.index(operator) for operator in region.operators]]
         return self._frozen(region)((state, jets), x)
 
     def _compiled(self, fn: Callable[..., Any], chunk: int = 0) -> Callable[[Any, Any], Any]:
         """For any number of rows in the second argument."""
-        compiled, chunk = jax.jit(fn, compiler_options=quick_options()), chunk or self._chunk
+        compiled, chunk = quickly(fn), chunk or self._chunk
 
         def call(fixed: Any, rows: Any) -> Any:
             n = len(jax.tree.leaves(rows)[0])
@@ -141,8 +144,10 @@ class Linearised:
 
     def _trace_frozen(self, region: JetRegion, fixed: Any, x: jax.Array) -> jax.Array:
         nudge, data = jnp.zeros(self.unknowns, x.dtype), {key: 0 * rows[0] for key, rows in region.data.items()}
-        shares = np.random.default_rng(0).uniform(1, 2, region.width) / self.ansatz.scales.residuals[region.name]
         state, jets = fixed
+        shares = (
+            np.random.default_rng(0).uniform(1, 2, region.width) / self.ansatz.at(state).scales.residuals[region.name]
+        )
         return jax.vmap(lambda x: self._residual(region, state, jets, nudge, x, data))(x) @ self.ansatz.cast(shares)
 
     def _trace_slopes(self, region: JetRegion, state: Any, rows: Any) -> Any:
@@ -175,7 +180,9 @@ class Linearised:
 
         return jax.vmap(at_point)(*rows)
 
-
-def _read(state: State) -> State:
-    """What the residuals depend on."""
-    return {k: v for k, v in state.items() if k.startswith(RESIDUAL_SCALES) or not k.startswith((TRAINING, OPTIMIZER))}
+    def _read(self, state: State) -> State:
+        """What the residuals depend on."""
+        unused = TRAINING, OPTIMIZER
+        return {
+            k: v for k, v in state.items() if k.startswith(RESIDUAL_SCALES) or not k.startswith(unused)
+        } | self.ansatz.hidden

@@ -15,10 +15,19 @@ from jax.flatten_util import ravel_pytree
 from pinnion.export.independence import require_independent_rows
 from pinnion.export.program.user_code import blamed
 from pinnion.runtime.format.manifest import Array
-from pinnion.runtime.format.slots import PARAMS, TRAINING
-from pinnion.train._problems.regions import Constants, Region, Scales, System, derivative, of_constant
+from pinnion.runtime.format.slots import HIDDEN, PARAMS, TRAINING
+from pinnion.train._problems.regions import (
+    NUMBERS,
+    Constants,
+    JetRegion,
+    Region,
+    Scales,
+    System,
+    derivative,
+    of_constant,
+)
 
-from .networks import MLP, ByOperator, FlaxNetwork, Network, Perceptron, Weights
+from .networks import ByOperator, Weights, fitted
 
 NETWORK, UNKNOWNS, PARAMETERS = PARAMS + "network/", PARAMS + "unknowns/", "parameters/"
 BOX, OFFSET, AMPLITUDE, RESIDUAL_SCALES = "scales/box", "scales/offset", "scales/amplitude", TRAINING + "scales/"
@@ -28,7 +37,8 @@ Variables = dict[str, jax.Array]
 class Ansatz:
     """*Variables* are what an optimiser moves: the state under "params/", with each unknown divided by its size.
 
-    The box and the scales are its *frame*. That is compiled in, unless it is `framed`: then it is state.
+    The box and the scales are its *frame*. That is state if it is `framed`. Otherwise it is among the `hidden` numbers,
+    which are compiled in unless the state has them.
     """
 
     def __init__(self, system: System, network: Any, dtype: np.dtype, scaling: bool, seed: int, framed: bool) -> None:
@@ -38,8 +48,7 @@ class Ansatz:
         middle, radius = system.box.mean(1), np.ptp(system.box, axis=1) / 2
         if not scaling:
             middle, radius = 0 * middle, radius**0
-        kind = Perceptron if isinstance(network, MLP) else FlaxNetwork
-        self.network: Network = kind(network, system, middle, radius, seed)
+        self.network = fitted(network, system, middle, radius, seed)
         # Powers of two, so that dividing and multiplying again changes nothing.
         self._sizes = {
             UNKNOWNS + name: float(np.exp2(np.log2(np.abs(guess).max() or 1).round()))
@@ -50,7 +59,13 @@ class Ansatz:
         self.trained = sorted(name for name in self.state if not name.startswith(PARAMETERS))
         self._require_independent_points()
         self._warn_of_kinks()
-        self.state |= self.frame(system.box, self.scales) if framed else {}
+        frame = self.frame(system.box, self.scales)
+        self.state |= frame if framed else {}
+        operators = (op for region in system.regions if isinstance(region, JetRegion) for op in region.operators)
+        self._sums = {op: f"{HIDDEN}sum_{at}" for at, op in enumerate(dict.fromkeys(operators)) if len(op) > 1}
+        self.hidden = {name: np.array([c for _, c in op], dtype) for op, name in self._sums.items()}
+        self.hidden[NUMBERS] = np.array(system.numbers or [0], dtype)
+        self.hidden |= {} if framed else {HIDDEN + name: array for name, array in frame.items()}
 
     def first_scales(self, system: System) -> Scales:
         found = system.scales()
@@ -67,12 +82,13 @@ class Ansatz:
 
     def at(self, state: Mapping[str, Any]) -> Ansatz:
         """Itself, in the frame that `state` holds."""
-        if not self._framed:
+        if not (self._framed or NUMBERS in state):
             return self
-        moved = copy.copy(self)
-        residuals = {region.name: state[RESIDUAL_SCALES + region.name] for region in self.system.regions}
-        moved.box, moved.scales = state[BOX], Scales(state[OFFSET], state[AMPLITUDE], residuals)
-        moved.network = self.network.over(moved.box) if self.scaling else self.network
+        moved, where = copy.copy(self), "" if self._framed else HIDDEN
+        residuals = {region.name: state[where + RESIDUAL_SCALES + region.name] for region in self.system.regions}
+        moved.box, moved.scales = state[where + BOX], Scales(state[where + OFFSET], state[where + AMPLITUDE], residuals)
+        moved.network = self.network.with_sums({op: state.get(name) for op, name in self._sums.items()})
+        moved.network = moved.network.over(moved.box) if self.scaling else moved.network
         return moved
 
     def box_of(self, region: Region) -> Any:
@@ -106,9 +122,11 @@ class Ansatz:
 
     def constants(self, state: Mapping[str, jax.Array], variables: Variables) -> Constants:
         unknowns = self.stored({name: variables[name] for name in self._sizes})
-        return {name: unknowns[UNKNOWNS + name] for name in self.system.unknowns} | {
-            name: state[PARAMETERS + name] for name in self.system.parameters
-        }
+        return (
+            {name: unknowns[UNKNOWNS + name] for name in self.system.unknowns}
+            | {name: state[PARAMETERS + name] for name in self.system.parameters}
+            | ({NUMBERS: state[NUMBERS]} if NUMBERS in state else {})
+        )
 
     def outputs(self, weights: Weights, x: jax.Array) -> jax.Array:
         """The fields at points `x`, as real outputs."""
@@ -126,7 +144,7 @@ class Ansatz:
                 for operator, n in orders.items()
             }
         offset, amplitude = self.cast(self.scales.offset), self.cast(self.scales.amplitude)
-        shares = {operator: of_constant(operator) * (self._framed or bool(offset.any())) for operator in jets}
+        shares = {op: of_constant(op) * (isinstance(offset, jax.Array) or bool(offset.any())) for op in jets}
         return {
             op: amplitude * jet + shares[op] * offset if shares[op] else amplitude * jet for op, jet in jets.items()
         }

@@ -1,4 +1,4 @@
-"""Networks: the built-in perceptron, and any Flax module."""
+"""What a problem needs of a network, and the built-in perceptron."""
 
 from __future__ import annotations
 
@@ -17,11 +17,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from pinnion.export.program.jaxprs import nested
-from pinnion.export.program.models import adapt, linen, nnx
-from pinnion.export.program.user_code import blamed
 from pinnion.runtime import PinnionError
-from pinnion.runtime.format.manifest import Array
-from pinnion.runtime.format.slots import PARAMS
 from pinnion.train._arguments import keep_count
 from pinnion.train._geometry.poles import Pole, poles
 from pinnion.train._problems.derivatives import Index, closure
@@ -70,11 +66,17 @@ def count_weights(network: Any, system: System) -> int:
         features, parts = len(system.box) + periodic + 2 * network.fourier, 1 + network.complex_weights
         features += sum(1 + len(pole.centre) for pole in _poles(network, system))
         return parts * width * (features + 1 + (network.depth - 1) * (width + 1)) + (width + 1) * system.outputs
-    weights: Any = nnx.state(network, nnx.Param) if isinstance(network, nnx.Module) else None
-    if isinstance(network, linen.Module):
-        with blamed({"x": Array((len(system.box),), "float64", rows=True)}):
-            weights = jax.eval_shape(network.init, jax.random.key(0), np.zeros((3, len(system.box)))).get("params")
-    return sum(np.size(leaf) * (1 + np.iscomplexobj(leaf)) for leaf in jax.tree.leaves(weights))
+    from . import modules  # Flax is slow to import
+
+    return modules.count_weights(network, system)
+
+
+def fitted(network: Any, system: System, middle: np.ndarray, radius: np.ndarray, seed: int) -> Network:
+    if isinstance(network, MLP):
+        return Perceptron(network, system, middle, radius, seed)
+    from . import modules
+
+    return modules.FlaxNetwork(network, system, middle, radius, seed)
 
 
 def _poles(mlp: MLP, system: System) -> list[Pole]:
@@ -102,6 +104,17 @@ class Network(abc.ABC):
 
     def __init__(self, middle: Any, radius: Any) -> None:
         self._middle, self._radius = middle, radius
+        self._coefficients: Mapping[Operator, Any] = {}
+
+    def with_sums(self, coefficients: Mapping[Operator, Any]) -> Self:
+        """The same network, with arrays that stand in for the coefficients of some operators."""
+        changed = copy.copy(self)
+        changed._coefficients = coefficients
+        return changed
+
+    def _terms(self, operator: Operator) -> list[tuple[Index, Any]]:
+        held = self._coefficients.get(operator)
+        return [(index, c if held is None else held[at]) for at, (index, c) in enumerate(operator)]
 
     def over(self, box: Any) -> Self:
         """The same network, stretched over another box."""
@@ -114,7 +127,9 @@ class Network(abc.ABC):
 
     def jets(self, weights: Weights, x: jax.Array, operators: Sequence[Operator]) -> ByOperator:
         return {
-            operator: jnp.asarray(sum(c * differentiate(lambda x: self(weights, x), i)(x) for i, c in operator))
+            operator: jnp.asarray(
+                sum(c * differentiate(lambda x: self(weights, x), i)(x) for i, c in self._terms(operator))
+            )
             for operator in operators
         }
 
@@ -271,7 +286,7 @@ class Perceptron(Network):
         indices = closure(index for operator in operators for index, _ in operator)
         wanted = [key for key in map(_key, operators) if not isinstance(key, str)]
         sums = {
-            key: {index: np.asarray(c, x.dtype) for index, c in operator}
+            key: {index: jnp.asarray(c, x.dtype) for index, c in self._terms(operator)}
             for operator in operators
             if isinstance(key := _key(operator), str)
         }
@@ -313,48 +328,3 @@ def real_outputs(outputs: jax.Array) -> jax.Array:
     if not jnp.iscomplexobj(outputs):
         return outputs
     return jnp.stack([outputs.real, outputs.imag], -1).reshape(len(outputs), -1)
-
-
-class FlaxNetwork(Network):
-    """An NNX or Linen module that maps (n, coordinates) to (n, fields)."""
-
-    def __init__(self, module: Any, system: System, middle: np.ndarray, radius: np.ndarray, seed: int) -> None:
-        super().__init__(middle, radius)
-        if not isinstance(module, nnx.Module | linen.Module):
-            raise PinnionError(f"`network` must be a train.MLP, or a Flax NNX or Linen module, not {module!r:.60}.")
-        self.identity = type(module).__name__
-        example, fields = np.zeros((3, len(middle))), len(system.axes)
-        inputs = {"x": Array(example.shape[1:], "float64", rows=True)}
-        with blamed(inputs):
-            variables = (
-                jax.jit(module.init)(jax.random.key(seed), example) if isinstance(module, linen.Module) else None
-            )
-            self._module = adapt(module, variables, inputs)
-            self.weights = {name.removeprefix(PARAMS): w for name, w in self._module.params.initial.items()}
-            found = jax.eval_shape(self._apply, self.weights, example)
-        is_complex = found.dtype.kind == "c"
-        if (
-            found.shape[:1] != (3,)
-            or found.size * (1 + is_complex) != 3 * system.outputs
-            or is_complex > system.is_complex
-        ):
-            need = (
-                f"{fields} complex outputs or {2 * fields} real ones" if system.is_complex else f"{fields} real outputs"
-            )
-            need += ": one for each piece that interfaces make of each field" * bool(system.pieces)
-            raise PinnionError(
-                f"The network maps 3 points to {found.dtype}{list(found.shape)}, but each point needs {need}."
-            )
-
-    def __call__(self, weights: Weights, x: jax.Array) -> jax.Array:
-        outputs = real_outputs(self._apply(weights, self._scaled(x)).reshape(len(x), -1))
-        if outputs.dtype.itemsize < x.dtype.itemsize:
-            raise PinnionError(
-                f"The network computes in {outputs.dtype}, but the program is {x.dtype}. Leave `dtype` out of its "
-                "layers, or pass dtype='float32'."
-            )
-        return outputs.astype(x.dtype)
-
-    def _apply(self, weights: Weights, z: jax.Array) -> jax.Array:
-        state = {name: jnp.asarray(array) for name, array in self._module.state.items() if not name.startswith(PARAMS)}
-        return self._module.bind(state | {PARAMS + name: w for name, w in weights.items()}, False)[0](z)

@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import optax
 
 from pinnion.export.program.stages import LOSSES, Arrays, Stage, StageCall
 from pinnion.export.program.trees import NamedTree
@@ -60,6 +59,8 @@ class Optax(Method):
     _stochastic = True
 
     def _plan(self, objective: Objective, prefix: str) -> Plan:
+        import optax  # slow to import
+
         ansatz = objective.ansatz
         with jax.enable_x64(ansatz.dtype == np.float64):
             own = NamedTree(jax.jit(self.transformation.init)(ansatz.variables(ansatz.state)), prefix.rstrip("/"))

@@ -21,13 +21,16 @@ def compiled(symbols: Sequence[sp.Symbol], parts: Sequence[sp.Expr]) -> Callable
         part.xreplace({n: sp.Float(n, 20) for n in part.atoms(sp.Number) if n.is_Float or 2**31 <= abs(n) < sp.oo})
         for part in parts
     ]
+    # It orders terms by their symbols' names. Those of its own dummies would depend on what it had done before.
+    names = {symbol: sp.Symbol(f"_a{at:05}", **symbol.assumptions0) for at, symbol in enumerate(symbols)}
+    exact = [part.xreplace(names) for part in exact]
     own = {type(use).__name__: use.evaluate for part in parts for use in part.atoms(Known)}
 
     @functools.cache
     def function(xp: ModuleType) -> Callable[..., Any]:
         functions = own | {"_total": functools.partial(xp.sum, axis=0), "Clip": xp.clip}
         modules = [functions, "scipy" if xp is np else "jax"]
-        return sp.lambdify(symbols, exact, modules, dummify=True, cse=True, docstring_limit=0)
+        return sp.lambdify([names[symbol] for symbol in symbols], exact, modules, cse=True, docstring_limit=0)
 
     return function
 
@@ -61,7 +64,7 @@ def gather_sums(parts: Sequence[sp.Expr], atoms: Atoms) -> tuple[list[sp.Expr], 
             joined = {s: float(ratio) for s, ratio in ratios.items() if ratio.is_number and ratio.is_real} | {lead: 1.0}
             linear = [symbol for symbol in linear if symbol not in joined]
             if len(joined) > 1:
-                total = sp.Dummy(real=True)
+                total = sp.Dummy("sum", real=True)
                 atoms[total] = (site, tuple(sorted((atoms[s][1][0][0], c) for s, c in joined.items())), output)
                 part = part.xreplace(dict.fromkeys(joined, sp.S.Zero) | {lead: total})
         gathered.append(part)

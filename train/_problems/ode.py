@@ -14,7 +14,20 @@ from pinnion.export.program.user_code import blamed
 from pinnion.runtime import PinnionError
 from pinnion.train._arguments import interval, numbers
 
-from .regions import INTERIOR, Constants, JetRegion, Jets, Scales, System, as_reals, check_points, derivative, named_by
+from .numerals import Numerals, with_numerals
+from .regions import (
+    INTERIOR,
+    NUMBERS,
+    Constants,
+    JetRegion,
+    Jets,
+    Scales,
+    System,
+    as_reals,
+    check_points,
+    derivative,
+    named_by,
+)
 
 VALUE, SLOPE = derivative((0,)), derivative((1,))
 
@@ -49,12 +62,15 @@ class ODE(System):
         self.unknowns = {str(k): numbers(v, f"The unknown {k}") for k, v in (unknowns or {}).items()}
         self._check_f()
         self._rates = jax.jit(jax.vmap(self._rate, (0, 0, None)))
+        numerals, example = Numerals(), (np.zeros(self.outputs), self.box[0, 0], self.unknowns | self.parameters)
+        rate, self.numbers = with_numerals(self._rate, example, numerals), tuple(numerals)
 
         def equation(xp: ModuleType, x: Any, jets: Jets, constants: Constants, data: Any) -> list[Any]:
             if xp is np:
                 with jax.enable_x64():
                     return [jets[0][SLOPE] - np.asarray(self._rates(jets[0][VALUE], x[:, 0], constants))]
-            return [jets[0][SLOPE] - self._rate(jets[0][VALUE], x[0], constants)]
+            named = {name: value for name, value in constants.items() if name != NUMBERS}
+            return [jets[0][SLOPE] - rate(constants, jets[0][VALUE], x[0], named)]
 
         here, width = (lambda xp, x: x,), self.outputs
         self.regions = [

@@ -116,6 +116,7 @@ class Problem(System):
             elif name not in (*main, *self.exact):
                 self.regions.append(self._condition(name, expressions[name], parts[name]))
         self.regions += self._interfaces(interfaces, {name: parts[name] for name in inner})
+        self.numbers = tuple(translator.numerals)
         self._all_terms = (*self.terms, *self.exact)
         _check_distinct([*self._written, *self._joins], "terms and interfaces")
         self._find_limits({name: expressions[name] for name in inner})

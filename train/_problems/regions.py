@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pinnion.runtime import PinnionError
+from pinnion.runtime.format.slots import HIDDEN
 from pinnion.train._arguments import numbers
 from pinnion.train._geometry.parts import Part
 from pinnion.train._geometry.shapes import PointSet
@@ -27,6 +28,7 @@ Operator = tuple[tuple[Index, float], ...]  # a weighted sum of derivatives
 Jets = Sequence[Mapping[Operator, Any]]  # for each site, each operator applied to all the real outputs (last axis)
 Constants = Mapping[str, Any]  # the unknowns and parameters, by name
 
+NUMBERS = HIDDEN + "numbers"  # among the constants, it stands in for a system's own
 INTERIOR = "interior"  # the region that the equations share
 VALUES, NORMALS, EMPHASIS = "values", "normals", "weights"  # among the data of a `JetRegion`
 
@@ -100,9 +102,8 @@ class Region:
     def box_within(self, whole: np.ndarray, moved: Any) -> Any:
         """Its box, when the ends of the `whole` domain are `moved`."""
         xp = jnp if isinstance(moved, jax.Array) else np
-        return xp.where(
-            self.box == whole[:, :1], moved[:, :1], xp.where(self.box == whole[:, 1:], moved[:, 1:], self.box)
-        )
+        low, high = self.box == whole[:, :1], self.box == whole[:, 1:]
+        return xp.where(low, moved[:, :1], xp.where(high, moved[:, 1:], np.where(low | high, 0, self.box)))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -169,6 +170,7 @@ class System(abc.ABC):
     fields: tuple[str, ...] = ("u",)
     unknowns: dict[str, np.ndarray]
     parameters: dict[str, np.ndarray]
+    numbers: tuple[float, ...] = ()  # those that its terms were written with
     box: np.ndarray  # the two ends of each coordinate
     part: Part | None = None  # the domain, if a shape makes it less than the box
     axes: tuple[tuple[int, ...], ...]  # for each scalar field or piece of one, the coordinates that it depends on
@@ -279,7 +281,7 @@ def named_by(fn: Callable[..., Any], constants: Constants) -> dict[str, Any]:
     """Those of `constants` that `fn` takes by keyword."""
     parameters = inspect.signature(fn).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return {name: value for name, value in constants.items() if takes_any or name in parameters}
+    return {name: value for name, value in constants.items() if name in parameters or (takes_any and name != NUMBERS)}
 
 
 def check_points(points: Any, what: str, system: System) -> np.ndarray:

@@ -25,6 +25,7 @@ from .derivatives import Index
 from .domain import Normal, Side
 from .integrals import NODES, Mean, Rule, as_mean, depth
 from .lambdas import channels, compiled, gather_sums
+from .numerals import Numerals, in_symbols
 from .regions import NORMALS, VALUES, Constants, Jets, derivative
 
 Site = tuple[sp.Expr, ...]  # every coordinate of a place where fields are evaluated
@@ -143,6 +144,7 @@ class Translator:
     part: Part | None = None
     tables: Mapping[Table, str] = dataclasses.field(default_factory=dict)
     cuts: Cuts = dataclasses.field(default_factory=Cuts)
+    numerals: Numerals = dataclasses.field(default_factory=Numerals)
     piece: int | None = None  # that in which the expressions are meant, if only one
 
     @functools.cached_property
@@ -313,14 +315,16 @@ class Translator:
                 "Write such a term as a train.Residual."
             )
         sites = list(dict.fromkeys(self.site(jet) for jet in jets))
-        atoms = {sp.Dummy(real=True): (sites.index(self.site(j)), derivative(j.index), j.output) for j in jets}
+        atoms = {sp.Dummy("jet", real=True): (sites.index(self.site(j)), derivative(j.index), j.output) for j in jets}
         parts = [part.xreplace(dict(zip(jets, atoms, strict=True))) for part in components]
         parts, atoms = min((parts, atoms), gather_sums(parts, atoms), key=lambda pair: channels(pair[1]))
         names, normals = list(self.constants), sorted(sp.Tuple(*parts).atoms(Normal), key=sp.default_sort_key)
         nodes, weights = rule.on(depth(sp.Tuple(*components))) if rule else (np.zeros((0, 1)), np.ones(1))
         weight, total = sp.Dummy(real=True), sp.Function("_total")
+        parts, numbers = in_symbols(parts)
+        read = self.numerals.keep(list(numbers.values()))
         parts = [part.replace(Mean, lambda inner: total(weight * inner)) for part in parts]
-        evaluate = compiled([*self.arguments, *atoms, *normals, *NODES[: len(nodes)], weight], parts)
+        evaluate = compiled([*self.arguments, *atoms, *normals, *NODES[: len(nodes)], weight, *numbers], parts)
 
         def residual(xp: ModuleType, x: Any, jets: Jets, constants: Constants, data: Mapping[str, Any]) -> list[Any]:
             given = [x[..., axis] for axis in range(len(self.box))] + [constants[name] for name in names]
@@ -328,7 +332,7 @@ class Translator:
             given += [data[NORMALS][..., self.coordinates.index(normal.coordinate)] for normal in normals]
             given += [row.reshape(-1, *[1] * (x.ndim - 1)).astype(x.dtype) for row in (*nodes, weights)]
             try:
-                found = evaluate(xp)(*given)
+                found = evaluate(xp)(*given, *read(constants))
             except (NameError, NotImplementedError) as error:
                 raise PinnionError(
                     f"{name} uses a function that JAX does not have ({str(error).splitlines()[0]}). Give its values "
@@ -346,12 +350,14 @@ class Translator:
         """As `System.shown`."""
         uses = [self.field(name) for name, _ in self.outputs]
         parts = [part for use in uses for part in self.components(use, f"The ansatz of {use}")]
-        jets = {jet: sp.Dummy(real=True) for jet in sorted(sp.Tuple(*parts).atoms(Jet), key=sp.default_sort_key)}
-        evaluate = compiled([*self.arguments, *jets.values()], [part.xreplace(jets) for part in parts])
+        jets = {jet: sp.Dummy("jet", real=True) for jet in sorted(sp.Tuple(*parts).atoms(Jet), key=sp.default_sort_key)}
+        parts, numbers = in_symbols([part.xreplace(jets) for part in parts])
+        read = self.numerals.keep(list(numbers.values()))
+        evaluate = compiled([*self.arguments, *jets.values(), *numbers], parts)
 
         def fields(x: jax.Array, outputs: jax.Array, constants: Constants) -> jax.Array:
             given = [x[..., axis] for axis in range(len(self.box))] + [constants[name] for name in self.constants]
-            found = evaluate(jnp)(*given, *(outputs[..., jet.output] for jet in jets))
+            found = evaluate(jnp)(*given, *(outputs[..., jet.output] for jet in jets), *read(constants))
             return jnp.stack(jnp.broadcast_arrays(*found), -1).astype(outputs.dtype)
 
         return fields

@@ -18,7 +18,7 @@ from pinnion.export.program.entries import row_entries
 from pinnion.export.program.stages import Arrays, Entry, Program, Stage, StageCall
 from pinnion.runtime import PinnionError
 from pinnion.runtime.format.manifest import Array
-from pinnion.runtime.format.slots import OPTIMIZER
+from pinnion.runtime.format.slots import HIDDEN, OPTIMIZER
 from pinnion.train._arguments import count, numbers
 from pinnion.train._geometry.points import Adaptive, Random, pool_size
 from pinnion.train._networks.ansatz import OFFSET, Ansatz
@@ -130,7 +130,8 @@ class Programs(abc.ABC):
         entries = row_entries(self.fields(), {"x": x}, derivatives, self.state) | self.training()
         residual = self.residual()
         whole = self.program(entries | (self.entry("residual", residual) if residual else {}), state)
-        return dataclasses.replace(whole, metadata=with_slices(self.problem, whole.metadata, {}))
+        shown = {name: array for name, array in whole.state.items() if not name.startswith(HIDDEN)}
+        return dataclasses.replace(whole, state=shown, metadata=with_slices(self.problem, whole.metadata, {}))
 
 
 class Formulation(Programs):
@@ -316,7 +317,8 @@ class Formulation(Programs):
         pieces = [region for region in problem.regions if region.terms == equations.terms]
         rows = zip(*(self.state[POINTS + region.name] for region in pieces), strict=False)
         examples = {"x": np.concatenate(list(rows)) if pieces[1:] else self.state[POINTS + equations.name]}
-        return Program(dict(self.state if state is None else state), entries, identity, metadata, examples=examples)
+        state = {**(self.state if state is None else state), **self.ansatz.hidden}
+        return Program(state, entries, identity, metadata, examples=examples)
 
 
 def _phases(optimizer: Any) -> list[Phase]:

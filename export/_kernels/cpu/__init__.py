@@ -9,12 +9,9 @@ that is the whole function. The others keep IREE's code, and IREE takes everythi
 
 from __future__ import annotations
 
-import functools
-import hashlib
 import io
 import re
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from iree.compiler import ir
 
@@ -25,19 +22,11 @@ from ._executable import Coverage, Executable
 from ._linalg import has_kernel
 from ._loops import Machine
 
-__all__ = ["FLAG", "Coverage", "compile", "version"]
+__all__ = ["FLAG", "Coverage", "compile"]
 
 FLAG = "--pinnion-kernels-panel-kib="  # among the compiler's flags, with a number, it asks for these kernels
 
 _PHASE = "executable-targets"
-
-
-@functools.cache
-def version() -> str:
-    """Changes with the code of this package, so that a cache never holds kernels from another release."""
-    return hashlib.sha256(
-        b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
-    ).hexdigest()
 
 
 def compile(

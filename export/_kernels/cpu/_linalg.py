@@ -109,7 +109,11 @@ class Routine:
                     sums[0] = self._less(sums[0], line, others, wide.at({"column": start + block * width}))
                 total = f"{sums[0]}, {out.scalar(own)} fastmath<reassoc> : {wide.vector(type)} into {type}"
                 one = Position({}, "column")
-                sums = [out.emit(f"vector.broadcast {out.emit(f'vector.reduction <add>, {total}')} : {type} to {one.vector(type)}")]
+                sums = [
+                    out.emit(
+                        f"vector.broadcast {out.emit(f'vector.reduction <add>, {total}')} : {type} to {one.vector(type)}"
+                    )
+                ]
                 for column in out.fold(start + whole * width, stop, sums, [one.vector(type)]):
                     sums[0] = self._less(sums[0], line, others, one.at({"column": column}))
                 self._put(x, _COLUMN, apply("divf", others, pivot), one.at({"column": row}).giving({others: sums[0]}))
