@@ -48,7 +48,7 @@ def correct(equations: ErrorEquations, state: State, before: Correction | None) 
     """Splines are refined until they explain the residual, or the answer stays. Raises FloatingPointError for NaN."""
     basis, last, outputs = equations.first_basis(state), None, equations.system.outputs
     while True:
-        found, x, squares = _solve(equations, state, basis, before)
+        found, x, squares = in_basis(equations, state, basis, before)
         if not isinstance(basis, Splines):
             return found
         is_line, own = len(basis.breaks) == 1, relative(found.own_errors, found.sizes)
@@ -76,8 +76,8 @@ def relative(errors: np.ndarray, sizes: np.ndarray) -> float:
     return float(np.sqrt(np.max(errors / np.maximum(sizes, 1e-300))))
 
 
-def _solve(
-    equations: ErrorEquations, state: State, basis: Basis, before: Correction | None
+def in_basis(
+    equations: ErrorEquations, state: State, basis: Basis, before: Correction | None = None
 ) -> tuple[Correction, np.ndarray, np.ndarray]:
     """Also gives the equations' points, and the squares of what is left there."""
     blocks, unknowns = equations.blocks(state, basis), equations.linearised.unknowns

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from pinnion.train._problems.regions import (
     NUMBERS,
     Constants,
     JetRegion,
+    Operator,
     Region,
     Scales,
     System,
@@ -31,6 +33,7 @@ from .networks import ByOperator, Weights, fitted
 
 NETWORK, UNKNOWNS, PARAMETERS = PARAMS + "network/", PARAMS + "unknowns/", "parameters/"
 BOX, OFFSET, AMPLITUDE, RESIDUAL_SCALES = "scales/box", "scales/offset", "scales/amplitude", TRAINING + "scales/"
+WAVES = tuple(f"correction/{name}" for name in ("frequencies", "phases", "coefficients"))
 Variables = dict[str, jax.Array]
 
 
@@ -44,6 +47,7 @@ class Ansatz:
     def __init__(self, system: System, network: Any, dtype: np.dtype, scaling: bool, seed: int, framed: bool) -> None:
         self.system, self.dtype, self.scaling, self._framed = system, dtype, scaling, framed
         self.box: Any = system.box
+        self._waves: list[Any] = []  # a sum of sines that is added to the outputs, if the state has one
         self.scales = self.first_scales(system)
         middle, radius = system.box.mean(1), np.ptp(system.box, axis=1) / 2
         if not scaling:
@@ -82,9 +86,10 @@ class Ansatz:
 
     def at(self, state: Mapping[str, Any]) -> Ansatz:
         """Itself, in the frame that `state` holds."""
-        if not (self._framed or NUMBERS in state):
-            return self
         moved, where = copy.copy(self), "" if self._framed else HIDDEN
+        moved._waves = [state[name] for name in WAVES if name in state]
+        if not (self._framed or NUMBERS in state):
+            return moved
         residuals = {region.name: state[where + RESIDUAL_SCALES + region.name] for region in self.system.regions}
         moved.box, moved.scales = state[where + BOX], Scales(state[where + OFFSET], state[where + AMPLITUDE], residuals)
         moved.network = self.network.with_sums({op: state.get(name) for op, name in self._sums.items()})
@@ -145,9 +150,19 @@ class Ansatz:
             }
         offset, amplitude = self.cast(self.scales.offset), self.cast(self.scales.amplitude)
         shares = {op: of_constant(op) * (isinstance(offset, jax.Array) or bool(offset.any())) for op in jets}
-        return {
+        found = {
             op: amplitude * jet + shares[op] * offset if shares[op] else amplitude * jet for op, jet in jets.items()
         }
+        return {op: jet + self._correction(x, op) for op, jet in found.items()} if self._waves else found
+
+    def _correction(self, x: jax.Array, operator: Operator) -> jax.Array:
+        frequencies, phases, coefficients = self._waves
+        angles, found = x @ frequencies.T + phases, 0
+        for index, c in self.network.terms(operator):
+            factor = math.prod(frequencies[:, axis, None] ** n for axis, n in enumerate(index))
+            wave = jnp.cos(angles) if sum(index) % 2 else jnp.sin(angles)
+            found += wave @ ((-1) ** (sum(index) // 2) * c * factor * coefficients)
+        return jnp.asarray(found)
 
     def flatten(self, variables: Mapping[str, jax.Array], leading: Sequence[int] = ()) -> jax.Array:
         """One real vector, after any `leading` axes."""

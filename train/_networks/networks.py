@@ -112,7 +112,7 @@ class Network(abc.ABC):
         changed._coefficients = coefficients
         return changed
 
-    def _terms(self, operator: Operator) -> list[tuple[Index, Any]]:
+    def terms(self, operator: Operator) -> list[tuple[Index, Any]]:
         held = self._coefficients.get(operator)
         return [(index, c if held is None else held[at]) for at, (index, c) in enumerate(operator)]
 
@@ -128,7 +128,7 @@ class Network(abc.ABC):
     def jets(self, weights: Weights, x: jax.Array, operators: Sequence[Operator]) -> ByOperator:
         return {
             operator: jnp.asarray(
-                sum(c * differentiate(lambda x: self(weights, x), i)(x) for i, c in self._terms(operator))
+                sum(c * differentiate(lambda x: self(weights, x), i)(x) for i, c in self.terms(operator))
             )
             for operator in operators
         }
@@ -286,7 +286,7 @@ class Perceptron(Network):
         indices = closure(index for operator in operators for index, _ in operator)
         wanted = [key for key in map(_key, operators) if not isinstance(key, str)]
         sums = {
-            key: {index: jnp.asarray(c, x.dtype) for index, c in self._terms(operator)}
+            key: {index: jnp.asarray(c, x.dtype) for index, c in self.terms(operator)}
             for operator in operators
             if isinstance(key := _key(operator), str)
         }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import copy
 import dataclasses
 import functools
 import hashlib
@@ -167,6 +168,12 @@ class Formulation(Programs):
             self._place_points(points, np.random.default_rng([seed, 1]))
             self._sizes = {region.name: len(self.state[POINTS + region.name]) for region in problem.regions}
             self._step = self._step_entry(balance, batch)
+
+    def with_waves(self, waves: Mapping[str, np.ndarray]) -> Formulation:
+        """The same, with a correction among its state."""
+        changed = copy.copy(self)
+        changed.state = {**self.state, **waves}
+        return changed
 
     def _require_room(self, network: Any, points: Any, dtype: np.dtype, batch: int | None) -> None:
         weights = count_weights(network, self.problem)

@@ -32,6 +32,7 @@ class Setting:
         tolerance: float | None,
     ) -> None:
         self.problem, self.builder, self.budget, self.aim = problem, builder, budget, tolerance or AIM
+        self.has_tolerance = tolerance is not None
         self.options = {name: value for name, value in options.items() if value is not None or name == "dtype"}
         self.plain = Formulation(problem, **options)
         self.is_gauss_newton = isinstance(self.plain.phases[-1].method, GaussNewton)

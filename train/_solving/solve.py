@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import time
 import warnings
@@ -20,6 +21,7 @@ from pinnion.train._problems.regions import System
 from .attempt import LOST, WRONG, Attempt, ModelBuilder, Trainer, better, train
 from .budget import Budget, Callback
 from .carrying import carried
+from .correcting import corrected
 from .program import Formulation
 from .remedies import Remedies
 from .setting import Setting
@@ -100,13 +102,27 @@ def _attempts(setting: Setting, march: InitialValue | bool | None, start: Attemp
         if not (timed and setting.is_free and (found := Sweeps(setting, timed).solve(None))):
             raise
         return found
-    if setting.falls_short(best) and (found := remedies.at_corners(best)):
+    first, polished = best, _polished(setting, best)
+    if polished.error < setting.aim:
+        best = polished
+    elif setting.falls_short(best) and (found := remedies.at_corners(best)):
         best = better(best, found)
     elif setting.falls_short(best) and timed and (found := Sweeps(setting, timed).solve(None)):
         best = found if found.error < best.error or best.error > LOST else best
     elif setting.falls_short(best):
         best = remedies.mend(best)
-    return best if best.reason else train(best.trainer, best.slabs[0], setting.budget, setting.aim)
+    best = best if best.reason else train(best.trainer, best.slabs[0], setting.budget, setting.aim)
+    best = best if best is first else _polished(setting, best)
+    return (
+        dataclasses.replace(polished, reason=best.reason)
+        if polished is not first and polished.error < best.error
+        else best
+    )
+
+
+def _polished(setting: Setting, best: Attempt) -> Attempt:
+    is_due = setting.has_tolerance and setting.is_free and setting.budget.ended != "callback"
+    return corrected(setting, best) if is_due and best.error > setting.aim else best
 
 
 def _marching(formulation: Formulation, march: Any) -> InitialValue | bool | None:
