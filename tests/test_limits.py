@@ -15,7 +15,7 @@ from flax import linen, nnx
 from pinnion import export, train
 from pinnion.runtime import PinnionError
 from pinnion.runtime.support import memory
-from pinnion.train._networks.networks import count_weights
+from pinnion.train._networks.kinds import count_weights
 from pinnion.train._solving.program import Formulation
 
 x, t = sp.symbols("x t")

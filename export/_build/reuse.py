@@ -38,8 +38,7 @@ def recall(key: str, folder: Path, manifest: Manifest) -> bool:
     for name, data in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(data)
-    own = {"name": manifest.name, "identity": manifest.identity, "exported_state": digest(folder / STATE)}
-    artifact.write_manifest(
-        folder, dataclasses.replace(artifact.read_manifest(folder), metadata=manifest.metadata, **own)
-    )  # type: ignore[arg-type]
+    built = artifact.read_manifest(folder)
+    own = dataclasses.replace(built, name=manifest.name, identity=manifest.identity, metadata=manifest.metadata)
+    artifact.write_manifest(folder, dataclasses.replace(own, exported_state=digest(folder / STATE)))
     return True

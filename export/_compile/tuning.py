@@ -50,6 +50,7 @@ class RowCost:
     widest: float  # the bytes of the largest intermediate array
     memory: float  # the bytes of them all
     given: float  # the bytes of the inputs
+    weights: int  # how many there are, for all rows
 
     @property
     def is_large(self) -> bool:
@@ -72,7 +73,8 @@ def row_cost(jaxpr: ClosedJaxpr, rows: int) -> RowCost:
                 if any(size % rows == 0 for size in shape):
                     sizes.append(math.prod(shape) * aval.dtype.itemsize)  # type: ignore[union-attr]
     given = sum(aval.size * aval.dtype.itemsize for aval in jaxpr.in_avals if aval.shape[:1] == (rows,))
-    return RowCost(max(operations / rows, 1), max(sizes) / rows, sum(sizes) / rows, given / rows)
+    weights = sum(aval.size for aval in jaxpr.in_avals if aval.shape[:1] != (rows,))
+    return RowCost(max(operations / rows, 1), max(sizes) / rows, sum(sizes) / rows, given / rows, weights)
 
 
 def tiles(kind: Kind, family: Family, cost: RowCost, settings: Settings) -> list[tuple[int, int]]:
@@ -93,7 +95,9 @@ def tiles(kind: Kind, family: Family, cost: RowCost, settings: Settings) -> list
     if kind == "sum":
         small, tile = min(32, most), scaled(_power_of_two(_CACHE_BYTES / 2 / cost.widest, 32, 256))
         return [(small, small), (32 * tile, tile)]
-    largest = scaled(_power_of_two(min(_CALL_OPERATIONS / cost.operations, _CACHE_BYTES / cost.widest), 128, 2048))
+    # Rows share the reading of the weights, unless each uses them many times, as along a column.
+    least = 16 if cost.operations > 32 * cost.weights > 0 else 128
+    largest = scaled(_power_of_two(min(_CALL_OPERATIONS / cost.operations, _CACHE_BYTES / cost.widest), least, 2048))
     # More sizes mean less padding and fewer calls, but a longer compile.
     between = [128, 512] if largest >= 2048 else [128] if largest >= 512 else [64] if largest >= 256 else []
     return [(rows, rows) for rows in sorted({1, min(16, largest), *between, largest})]

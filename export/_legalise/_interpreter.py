@@ -140,6 +140,12 @@ def _while(*operands: Any, cond_jaxpr: Any, body_jaxpr: Any, cond_nconsts: int, 
 def _scan(*operands: Any, jaxpr: Any, length: int, **params: Any) -> list[Any]:
     constants, carry, xs = scan_groups(operands, params)
     num_carry = len(carry)
+    # IREE would move a transposition of the weights into the loop, and so make it in every turn.
+    weights = {id(eqn.invars[1]) for eqn in jaxpr.eqns if eqn.primitive.name == "dot_general"}
+    constants = [
+        lax.optimization_barrier(x) if id(variable) in weights else x
+        for x, variable in zip(constants, jaxpr.jaxpr.invars, strict=False)
+    ]
 
     def body(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
         results = evaluate(jaxpr, *constants, *carry, *xs)

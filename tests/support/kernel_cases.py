@@ -14,6 +14,7 @@ def normal(*shapes, dtype="float32"):
 PRODUCTS = {
     "odd sizes": (lambda x, w, b: jax.nn.relu(x @ w + b), normal((13, 27), (27, 21), (21,))),
     "transposed weights": (lambda x, w: x @ w.T, normal((50, 19), (35, 19), dtype="float64")),
+    "transposed, in blocks": (lambda x, w: x @ w.T, normal((40, 203), (70, 203))),
     "one row": (lambda x, w, v: (x @ w, x @ v.T), normal((1, 61), (61, 148), (13, 61))),
     "few rows, transposed": (lambda x, w: (x[0] @ w.T, x @ w.T), normal((3, 27), (77, 27))),
     "one row of doubles": (lambda x, w: w @ x, normal(19, (45, 19), dtype="float64")),

@@ -29,7 +29,8 @@ from pinnion.train._problems.regions import (
     of_constant,
 )
 
-from .networks import ByOperator, Weights, fitted
+from .kinds import fitted
+from .networks import ByOperator, Weights
 
 NETWORK, UNKNOWNS, PARAMETERS = PARAMS + "network/", PARAMS + "unknowns/", "parameters/"
 BOX, OFFSET, AMPLITUDE, RESIDUAL_SCALES = "scales/box", "scales/offset", "scales/amplitude", TRAINING + "scales/"

@@ -59,24 +59,11 @@ class MLP:
             raise PinnionError(f"`activation` must be a function, such as jax.nn.sigmoid, not {self.activation!r}.")
 
 
-def count_weights(network: Any, system: System) -> int:
-    """How many real numbers a network will train, found without making them."""
-    if isinstance(network, MLP):
-        width, periodic = network.width, len(set(_periodic(network)))
-        features, parts = len(system.box) + periodic + 2 * network.fourier, 1 + network.complex_weights
-        features += sum(1 + len(pole.centre) for pole in _poles(network, system))
-        return parts * width * (features + 1 + (network.depth - 1) * (width + 1)) + (width + 1) * system.outputs
-    from . import modules  # Flax is slow to import
-
-    return modules.count_weights(network, system)
-
-
-def fitted(network: Any, system: System, middle: np.ndarray, radius: np.ndarray, seed: int) -> Network:
-    if isinstance(network, MLP):
-        return Perceptron(network, system, middle, radius, seed)
-    from . import modules
-
-    return modules.FlaxNetwork(network, system, middle, radius, seed)
+def count_weights(mlp: MLP, system: System) -> int:
+    width, periodic = mlp.width, len(set(_periodic(mlp)))
+    features, parts = len(system.box) + periodic + 2 * mlp.fourier, 1 + mlp.complex_weights
+    features += sum(1 + len(pole.centre) for pole in _poles(mlp, system))
+    return parts * width * (features + 1 + (mlp.depth - 1) * (width + 1)) + (width + 1) * system.outputs
 
 
 def _poles(mlp: MLP, system: System) -> list[Pole]:

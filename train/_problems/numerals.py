@@ -62,11 +62,11 @@ def in_symbols(parts: Sequence[sp.Expr]) -> tuple[list[sp.Expr], dict[sp.Symbol,
 def with_numerals(fn: Callable[..., Any], example: Sequence[Any], numerals: Numerals) -> Callable[..., Any]:
     """`fn`, which gives one array, with the constants as a first argument. It reads its own numbers from those."""
     with jax.enable_x64():
-        first = [float(literal.val) for literal in _opened(jax.make_jaxpr(fn)(*example))[1]]
+        first = [float(literal.val) for literal in _opened(fn, example)[1]]
     read = numerals.keep(first)
 
     def run(constants: Constants, *arguments: Any) -> Any:
-        opened, literals = _opened(jax.make_jaxpr(fn)(*arguments))
+        opened, literals = _opened(fn, arguments)
         pairs = zip(literals, first, strict=False)
         if len(literals) != len(first) or any(np.ptp(np.array([x.val, y], x.aval.dtype)) for x, y in pairs):
             return fn(*arguments)  # it has changed since
@@ -76,12 +76,13 @@ def with_numerals(fn: Callable[..., Any], example: Sequence[Any], numerals: Nume
     return run
 
 
-def _opened(closed: ClosedJaxpr) -> tuple[ClosedJaxpr, list[Literal]]:
-    """With the finite reals of its sums and products as its first arguments."""
+def _opened(fn: Callable[..., Any], arguments: Sequence[Any]) -> tuple[ClosedJaxpr, list[Any]]:
+    """Its jaxpr, with the finite reals of its sums and products as the first arguments."""
+    closed = jax.make_jaxpr(lambda *given: fn(*given))(*arguments)  # never from JAX's cache: a global may have changed
     found: dict[Var, Literal] = {}
 
     def opened(atom: Any) -> Any:
-        if not (isinstance(atom, Literal) and atom.aval.dtype.kind == "f" and np.isfinite(atom.val)):
+        if not (atom.aval.dtype.kind == "f" and isinstance(atom, Literal) and np.isfinite(atom.val)):
             return atom
         found[new := Var(atom.aval.update(weak_type=False))] = atom
         return new

@@ -14,7 +14,7 @@ from pinnion.train._networks.ansatz import WAVES
 from .attempt import WRONG, Attempt, State, Trainer
 from .setting import Setting
 
-_FEWEST_WAVES = {1: 100, 2: 1000}  # for so many coordinates
+_SIZES = {1: (100, 200, 400), 2: (1000, 2000)}  # how many waves to try, for so many coordinates
 _MOST_COLUMNS = 4000
 _EXPLAINED, _USELESS = 1e-4, 0.1  # shares of the residual that are left
 _NEWTON_STEPS = 3
@@ -46,7 +46,7 @@ def corrected(setting: Setting, best: Attempt) -> Attempt:
 def _waves(equations: ErrorEquations, state: State) -> tuple[Waves, np.ndarray] | None:
     """As few as explain the residual, with their coefficients."""
     box, found, least = equations.box(state), None, _USELESS
-    for size in _FEWEST_WAVES[len(box)] * 2 ** np.arange(4 - len(box)):
+    for size in _SIZES[len(box)]:
         if size * equations.system.outputs > _MOST_COLUMNS or least < _EXPLAINED:
             break
         basis = Waves.over(box, size, equations.ansatz.network.periodic)

@@ -23,7 +23,8 @@ from pinnion.runtime.format.slots import HIDDEN, OPTIMIZER
 from pinnion.train._arguments import count, numbers
 from pinnion.train._geometry.points import Adaptive, Random, pool_size
 from pinnion.train._networks.ansatz import OFFSET, Ansatz
-from pinnion.train._networks.networks import MLP, count_weights, differentiate
+from pinnion.train._networks.kinds import count_weights
+from pinnion.train._networks.networks import MLP, differentiate
 from pinnion.train._optimisers import adaptation
 from pinnion.train._optimisers.gauss_newton import GaussNewton
 from pinnion.train._optimisers.methods import SUMS, Method, Optax

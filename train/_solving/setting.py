@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from pinnion.train._geometry.points import Adaptive
-from pinnion.train._networks.networks import MLP, count_weights
+from pinnion.train._networks.kinds import count_weights
+from pinnion.train._networks.networks import MLP
 from pinnion.train._optimisers.gauss_newton import GaussNewton
 from pinnion.train._problems.regions import System
 

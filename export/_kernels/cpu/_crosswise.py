@@ -1,4 +1,4 @@
-"""Reading a matrix that lies across the vectors, as PyTorch's weights do, if too few rows use it to pay for a copy."""
+"""Reading a matrix that lies across the vectors, as PyTorch's weights do."""
 
 from __future__ import annotations
 

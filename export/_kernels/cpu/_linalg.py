@@ -33,16 +33,17 @@ class Routine:
         matrix, result = Buffer("%matrix", size * size, type), Buffer("%result", 0, type)
         if kind[1] == "cholesky":
             side = size + -size % self._width
-            self.scratch = side * side
-            self.arguments = [matrix, result, Buffer("%work", self.scratch, type)]
-            self._cholesky(*self.arguments, side)
+            work = Buffer("%work", side * side, type)
+            self.scratch, self.arguments = work.size, [matrix, result, work]
+            self._cholesky(matrix, result, work, side)
         else:
-            self.scratch, self.arguments = 0, [matrix, Buffer("%right", size, type), result]
-            self._solve(*self.arguments, kind[2] == "lower", bool(kind[3]))
+            right = Buffer("%right", size, type)
+            self.scratch, self.arguments = 0, [matrix, right, result]
+            self._solve(matrix, right, result, kind[2] == "lower", bool(kind[3]))
 
     def _cholesky(self, matrix: Buffer, result: Buffer, work: Buffer, side: int) -> None:
         """As UᵀU. `work` holds U in panels of a few columns, each of which stays in cache until it is finished."""
-        out, type, size, width, lanes = self.out, self._type, self._size, self._width, self._lanes
+        out, type, size, width = self.out, self._type, self._size, self._width
 
         def place(row: Affine, column: Affine) -> Affine:
             panel = out.integer("divui", column, width)
@@ -56,36 +57,43 @@ class Routine:
                 for row in out.loop(0, column + 1):
                     given = Load(type, matrix, column * size + row)
                     self._put(work, first + row * width + column - left, given, Position({}))
-            vectors = [Position({"column": Affine(n)}, "column", lanes) for n in range(0, width, lanes)]
             for top in out.loop(0, out.integer("minsi", height, size), _ROWS):
-                corner = place(Affine(), top)  # where the columns that match these rows begin
-                cells = [(row, at) for row in range(_ROWS) for at in vectors]
-                own = [Load(type, work, first + (top + row) * width + _COLUMN) for row in range(_ROWS)]
-                with out.scope():
-                    sums = [out.vector(own[row], at) for row, at in cells]
-                    for k in out.fold(Affine(), top, sums, [vectors[0].vector(type)] * len(cells)):
-                        above = Load(type, work, first + k * width + _COLUMN)
-                        for n, (row, at) in enumerate(cells):
-                            sums[n] = self._less(sums[n], Load(type, work, corner + k * width + row), above, at)
-                    for total, (row, at) in zip(sums, cells, strict=True):
-                        self._put(work, own[row].address, own[row], at.giving({own[row]: total}))
-                for row in out.loop(top, top + _ROWS):
-                    line, pivot = first + row * width + _COLUMN, Load(type, work, corner + row * (width + 1) - top)
-                    for k in out.loop(top, row):
-                        factor, above = (Load(type, work, a + k * width) for a in (corner + row - top, first + _COLUMN))
-                        rest = apply("subf", Load(type, work, line), apply("mulf", factor, above))
-                        self._put(work, line, rest, *vectors)
-                    root = Apply(type, "math.sqrt", (pivot,))  # only this panel's own pivots are still squared
-                    divisor = apply("select", apply("<", row, left), pivot, root)
-                    self._put(work, line, apply("divf", Load(type, work, line), divisor), *vectors)
+                self._rows(work, first, place(Affine(), top), top, left)
         # A failure spreads to the last pivot. JAX then gives NaN throughout the triangle.
         good = apply("<", constant(type, 0), Load(type, work, place(Affine(size - 1), Affine(size - 1))))
         for row in out.loop(0, size):
-            for at in self._span(row, Affine(size), lanes):
+            for at in self._span(row, Affine(size), self._lanes):
                 self._put(result, row * size + _COLUMN, constant(type, 0), at)
             for column in out.loop(0, row + 1):
                 found = apply("select", good, Load(type, work, place(column, row)), constant(type, math.nan))
                 self._put(result, row * size + column, found, Position({}))
+
+    def _rows(self, work: Buffer, panel: Affine, corner: Affine, top: Affine, left: Affine) -> None:
+        """Finishes a few rows of the `panel` that starts at the column `left`. Their own columns start at `corner`."""
+        out, type, width = self.out, self._type, self._width
+        vectors = [Position({"column": Affine(n)}, "column", self._lanes) for n in range(0, width, self._lanes)]
+
+        def line(row: Affine) -> Load:
+            return Load(type, work, panel + row * width + _COLUMN)
+
+        def above(row: Affine, column: Affine) -> Load:
+            return Load(type, work, corner + row * width + column - top)
+
+        cells = [(top + n, at) for n in range(_ROWS) for at in vectors]
+        with out.scope():
+            sums = [out.vector(line(row), at) for row, at in cells]
+            for k in out.fold(Affine(), top, sums, [vectors[0].vector(type)] * len(cells)):
+                sums[:] = [self._less(s, above(k, row), line(k), at) for s, (row, at) in zip(sums, cells, strict=True)]
+            for total, (row, at) in zip(sums, cells, strict=True):
+                out.store(Store(work, line(row).address, line(row)), total, at)
+        for row in out.loop(top, top + _ROWS):
+            own, pivot = line(row), above(row, row)
+            for k in out.loop(top, row):
+                self._put(work, own.address, apply("subf", own, apply("mulf", above(k, row), line(k))), *vectors)
+            root = Apply(type, "math.sqrt", (pivot,))  # only this panel's own pivots are still squared
+            self._put(
+                work, own.address, apply("divf", own, apply("select", apply("<", row, left), pivot, root)), *vectors
+            )
 
     def _solve(self, matrix: Buffer, right: Buffer, x: Buffer, lower: bool, transposed: bool) -> None:
         """The matrix is read by rows: each gives its own unknown or, if `transposed`, is taken from all the rest."""
@@ -108,12 +116,8 @@ class Routine:
                 for block in out.fold(Affine(), whole, sums, [wide.vector(type)]):
                     sums[0] = self._less(sums[0], line, others, wide.at({"column": start + block * width}))
                 total = f"{sums[0]}, {out.scalar(own)} fastmath<reassoc> : {wide.vector(type)} into {type}"
-                one = Position({}, "column")
-                sums = [
-                    out.emit(
-                        f"vector.broadcast {out.emit(f'vector.reduction <add>, {total}')} : {type} to {one.vector(type)}"
-                    )
-                ]
+                one, total = Position({}, "column"), out.emit(f"vector.reduction <add>, {total}")
+                sums = [out.emit(f"vector.broadcast {total} : {type} to {one.vector(type)}")]
                 for column in out.fold(start + whole * width, stop, sums, [one.vector(type)]):
                     sums[0] = self._less(sums[0], line, others, one.at({"column": column}))
                 self._put(x, _COLUMN, apply("divf", others, pivot), one.at({"column": row}).giving({others: sums[0]}))

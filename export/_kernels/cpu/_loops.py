@@ -308,7 +308,17 @@ class _Reduction:
         others = {name: size for name, size in self.inner.items() if name != self.depth_counter}
         index = Affine.of(self.depth_counter) - depths[0], *map(Affine.of, others), Affine.of(self.along) - left
         address = row_major([self.depth_step, *others.values(), self.width], index)
-        for depth in self.out.loop(*depths):
+        start, stop = depths
+        if self.crosswise and width % self.lanes == 0:
+            count = SHUFFLE_BYTES // BYTES[load.type]
+            start += self.out.integer("divui", stop - start, count) * count
+            for group in self.out.loop(depths[0], start, count):
+                for column in self.out.loop(0, width, self.lanes):
+                    (cell,) = self._cells(at, Affine(), 1, left + column, self.lanes)
+                    terms = [cell.at({self.depth_counter: group + n}) for n in range(count)]
+                    for term in turned(self.out, load, self.depth_counter, terms):
+                        self.loops.finish([Store(buffer, address, load)], term)
+        for depth in self.out.loop(start, stop):
             for counters in self.out.loops(others):
                 for cell in self._cells(at.at({self.depth_counter: depth, **counters}), Affine(), 1, left, width):
                     self.loops.finish([Store(buffer, address, load)], cell)

@@ -1,5 +1,6 @@
 """The CPU kernels against NumPy and JAX, with no other code generator to fall back on."""
 
+import itertools
 import re
 
 import iree.runtime as iree
@@ -8,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pinnion import runtime
+from pinnion import export, runtime
 from pinnion.export import _legalise
-from pinnion.export._compile import compiler, cpus, tuning
+from pinnion.export._compile import compiler, cpus, stablehlo, tuning
 from pinnion.export._kernels import cpu as kernels
 from support.kernel_cases import PRODUCTS, SCHEDULES, normal
 
@@ -28,7 +29,7 @@ def lowered(cases):
 
 
 def assert_only_own_kernels(text, cpu):
-    host = compiler.run(text, [*flags(cpu), "--compile-to=executable-targets"]).module.decode()
+    host = compiler.run(text, [*flags(cpu), "--compile-to=hal"]).module.decode()
     assert {name.endswith("_kernels") for name in re.findall(r"hal\.executable private @(\w+)", host)} == {True}
 
 
@@ -53,8 +54,12 @@ def check(cases, cpu="host", **options):
         with jax.enable_x64():
             answers = jax.tree.leaves(jax.jit(function)(*arguments))
         for expected in map(np.asarray, answers):
-            error = 50 * np.finfo(expected.dtype).eps * abs(expected).max() if expected.dtype.kind == "f" else 0
-            np.testing.assert_allclose(next(found), expected, 0, error, err_msg=name)
+            error = (
+                50 * np.finfo(expected.dtype).eps * np.nan_to_num(abs(expected)).max()
+                if expected.dtype.kind == "f"
+                else 0
+            )
+            np.testing.assert_allclose(next(found), expected, 0, error, err_msg=str(name))
 
 
 def test_matrix_products():
@@ -74,6 +79,45 @@ def test_convolutions():
             "one channel": (conv(*last), normal((3, 9, 41, 4), (3, 3, 4, 1))),
         }
     )
+
+
+@pytest.mark.parametrize(
+    ("layout", "shape", "padding"), [("NCHW", (32, 21, 20), "VALID"), ("NHWC", (18, 16, 32), [(3, 1), (0, 2)])]
+)
+@pytest.mark.usefixtures("few_tiles")
+def test_winograds_convolution_keeps_its_digits_its_windows_and_its_rows(build, layout, shape, padding):
+    def convolve(w, x):
+        return jax.lax.conv_general_dilated(x, w, (1, 1), padding, dimension_numbers=(layout, "OIHW", layout))
+
+    w, x = normal((33, 32, 5, 2), (3, *shape))
+    x[1, 9, 9, 9] = np.nan
+    path = build(export.inference(convolve, {"x": export.rows(*shape)}, variables=w), targets=["cpu:host"])
+    net = runtime.load(path)
+    assert "winograd" in stablehlo.link(path, net.manifest, "cpu")
+    with jax.enable_x64():
+        expected = np.asarray(convolve(w.astype(float), x.astype(float)))
+    np.testing.assert_allclose(net(x), expected, 0, 2e-6 * np.nanmax(abs(expected)))
+    np.testing.assert_array_equal(net(x[2:]), net(x)[2:])
+
+
+@pytest.mark.parametrize("cpu", ["host", pytest.param("baseline", marks=pytest.mark.slow)])
+def test_choleskys_factor_and_its_solves(cpu):
+    def factor(a):
+        return jax.lax.linalg.cholesky(jnp.where(np.tri(len(a)), a, np.nan), symmetrize_input=False)
+
+    def solve(a, b, lower, transpose):
+        triangle = jnp.where(np.tri(len(a)) if lower else np.tri(len(a)).T, a, np.nan)
+        return jax.lax.linalg.triangular_solve(triangle, b, left_side=True, lower=lower, transpose_a=transpose)
+
+    cases = {}
+    for size, dtype in (5, "float64"), (32, "float64"), (99, "float64"), (131, "float32"):
+        a, b = normal((size, size), (size, 1), dtype=dtype)
+        cases[size] = factor, [a @ a.T / size + np.eye(size, dtype=dtype)]
+        for form in itertools.product([True, False], repeat=2) if size in (5, 131) else ():
+            cases[size, form] = lambda a, b, form=form: solve(a, b, *form), [a / size + np.eye(size, dtype=dtype), b]
+    for place, pivot in (0, -1), (20, -1), (36, 0):
+        cases[place, pivot] = factor, [np.diag(np.where(np.arange(37) == place, pivot, 1.0))]
+    check(cases, cpu)
 
 
 def test_loops_copies_and_reductions():
