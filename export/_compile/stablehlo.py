@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,20 +20,15 @@ def write(folder: Path, function: Function, text: str) -> None:
     """Store a function as a portable artifact, which later StableHLO promises to read, without the author's paths."""
     with mlir.make_ir_context():
         module = ir.Module.parse(text)
-        module.operation.walk(_drop_annotations)
+        for op, name in itertools.product(module.body.operations, ("arg_attrs", "res_attrs")):
+            if name in op.attributes:
+                del op.attributes[name]
         version = stablehlo.get_version_from_compatibility_requirement(
             stablehlo.StablehloCompatibilityRequirement.WEEK_4
         )
         data = stablehlo.serialize_portable_artifact_str(module.operation.get_asm(enable_debug_info=False), version)
     (folder / function.file).parent.mkdir(exist_ok=True)
     (folder / function.file).write_bytes(data)
-
-
-def _drop_annotations(operation: ir.Operation) -> ir.WalkResult:
-    for name in ("arg_attrs", "res_attrs") if operation.name == "func.func" else ():
-        if name in operation.attributes:
-            del operation.attributes[name]
-    return ir.WalkResult.ADVANCE
 
 
 def read(folder: Path, function: Function) -> str:

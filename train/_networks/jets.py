@@ -60,8 +60,12 @@ def push_with_jacobian(
     wanted, sums = list(wanted), sums or {}
     keys: list[Key] = [*wanted, *sums]
     forward = functools.partial(_forward, layers, activation, channels, wanted, sums)
-    shapes = jax.eval_shape(lambda: [[x @ w for x in xs] for xs, (w, _) in zip(forward()[1], layers, strict=True)])
-    results, pullback, inputs = jax.vjp(forward, jax.tree.map(jnp.zeros_like, shapes), has_aux=True)
+    first, (_, hidden, last) = next(iter(channels.values())), _keys(wanted, sums)
+    nudges = [
+        [jnp.zeros((len(first), len(bias)), jnp.result_type(first, bias))] * len(own)
+        for (_, bias), own in zip(layers, [*[hidden] * len(layers[1:]), last], strict=True)
+    ]
+    results, pullback, inputs = jax.vjp(forward, nudges, has_aux=True)
 
     def jacobian(cotangents: Channels) -> list[Layer]:
         # The first channel is the value, the only one that a bias reaches.
@@ -73,6 +77,14 @@ def push_with_jacobian(
     return dict(zip(keys, results, strict=True)), jacobian
 
 
+def _keys(wanted: list[Index], sums: Sums) -> tuple[Index, list[Key], list[Key]]:
+    """The value's channel; all those of a hidden layer; and those of the last."""
+    summed = [index for terms in sums.values() for index in terms]
+    value = (0,) * len([*wanted, *summed][0])
+    below = [lower for index in summed for lower in closure([index]) if lower != index]
+    return value, [*closure([value, *wanted, *below]), *sums], list(dict.fromkeys([value, *wanted, *sums]))
+
+
 def _forward(
     layers: Sequence[Layer],
     activation: Activation,
@@ -82,11 +94,7 @@ def _forward(
     nudges: Sequence[Sequence[jax.Array]] | None = None,
 ) -> tuple[list[jax.Array], list[list[jax.Array]]]:
     """The results, and the channels of each layer's inputs. `nudges` are added to those of its outputs."""
-    summed = [index for terms in sums.values() for index in terms]
-    value = (0,) * len([*wanted, *summed][0])
-    below = [lower for index in summed for lower in closure([index]) if lower != index]
-    hidden: list[Key] = [*closure([value, *wanted, *below]), *sums]
-    last: list[Key] = list(dict.fromkeys([value, *wanted, *sums]))
+    value, hidden, last = _keys(wanted, sums)
     sums = {name: {index: jnp.reshape(c, (-1, 1)) for index, c in terms.items()} for name, terms in sums.items()}
 
     now: Channels = dict(channels.items())
