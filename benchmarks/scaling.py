@@ -89,7 +89,7 @@ def measure(case, path, scale, threads, mpi):
     calls = {"predict": lambda: net(x, out=y), "supervised": lambda: net.step(x, y, comm=comm)}
     call = calls.get(case, lambda: net.step(comm=comm))
     times = []
-    for _ in range(3 if scale > 1 else 8):
+    for _ in range(3 if scale > 1 else 25):
         if comm:
             comm.Barrier()
         start = time.perf_counter()

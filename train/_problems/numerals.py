@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 import sympy as sp
 from jax.extend.core import ClosedJaxpr, Literal, Var, jaxpr_as_fun
 
+from .lambdas import compiled
 from .regions import NUMBERS, Constants
 
 _ARITHMETIC = ("add", "div", "mul", "sub")
@@ -19,16 +21,27 @@ _ARITHMETIC = ("add", "div", "mul", "sub")
 class Numerals(list[float]):
     """All of a problem's. Its `numbers` are those that were kept while it was being made."""
 
-    def keep(self, values: Sequence[float]) -> Callable[[Constants], list[Any]]:
-        """Gives a function that reads them from the constants, if those hold them."""
+    def keep(self, values: Sequence[float]) -> Callable[[Constants], list[Any] | None]:
+        """Gives a function that reads them from the constants, or gives None if those do not hold them."""
         places = range(len(self), len(self) + len(values))
         self.extend(values)
 
-        def read(constants: Constants) -> list[Any]:
+        def read(constants: Constants) -> list[Any] | None:
             held = constants.get(NUMBERS, ())
-            return [held[at] for at in places] if places.stop <= len(held) else list(values)
+            return [held[at] for at in places] if 0 < places.stop <= len(held) else None
 
         return read
+
+    def compiled(self, symbols: Sequence[sp.Symbol], parts: Sequence[sp.Expr]) -> Callable[..., list[Any]]:
+        """A function of `numpy` or `jax.numpy`, the constants, and a value for each of the `symbols`."""
+        form, numbers = in_symbols(parts)
+        read = self.keep(list(numbers.values()))
+        as_written, as_form = compiled(symbols, parts), compiled([*symbols, *numbers], form)
+
+        def evaluate(xp: ModuleType, constants: Constants, *given: Any) -> list[Any]:
+            return as_written(xp)(*given) if (held := read(constants)) is None else as_form(xp)(*given, *held)
+
+        return evaluate
 
 
 def in_symbols(parts: Sequence[sp.Expr]) -> tuple[list[sp.Expr], dict[sp.Symbol, float]]:
@@ -66,11 +79,13 @@ def with_numerals(fn: Callable[..., Any], example: Sequence[Any], numerals: Nume
     read = numerals.keep(first)
 
     def run(constants: Constants, *arguments: Any) -> Any:
+        if (numbers := read(constants)) is None:
+            return fn(*arguments)
         opened, literals = _opened(fn, arguments)
         pairs = zip(literals, first, strict=False)
         if len(literals) != len(first) or any(np.ptp(np.array([x.val, y], x.aval.dtype)) for x, y in pairs):
             return fn(*arguments)  # it has changed since
-        held = [jnp.asarray(number, x.aval.dtype) for number, x in zip(read(constants), literals, strict=True)]
+        held = [jnp.asarray(number, x.aval.dtype) for number, x in zip(numbers, literals, strict=True)]
         return jaxpr_as_fun(opened)(*held, *jax.tree.leaves(arguments))[0]
 
     return run

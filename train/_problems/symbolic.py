@@ -25,7 +25,7 @@ from .derivatives import Index
 from .domain import Normal, Side
 from .integrals import NODES, Mean, Rule, as_mean, depth
 from .lambdas import channels, compiled, gather_sums
-from .numerals import Numerals, in_symbols
+from .numerals import Numerals
 from .regions import NORMALS, VALUES, Constants, Jets, derivative
 
 Site = tuple[sp.Expr, ...]  # every coordinate of a place where fields are evaluated
@@ -321,10 +321,8 @@ class Translator:
         names, normals = list(self.constants), sorted(sp.Tuple(*parts).atoms(Normal), key=sp.default_sort_key)
         nodes, weights = rule.on(depth(sp.Tuple(*components))) if rule else (np.zeros((0, 1)), np.ones(1))
         weight, total = sp.Dummy(real=True), sp.Function("_total")
-        parts, numbers = in_symbols(parts)
-        read = self.numerals.keep(list(numbers.values()))
         parts = [part.replace(Mean, lambda inner: total(weight * inner)) for part in parts]
-        evaluate = compiled([*self.arguments, *atoms, *normals, *NODES[: len(nodes)], weight, *numbers], parts)
+        evaluate = self.numerals.compiled([*self.arguments, *atoms, *normals, *NODES[: len(nodes)], weight], parts)
 
         def residual(xp: ModuleType, x: Any, jets: Jets, constants: Constants, data: Mapping[str, Any]) -> list[Any]:
             given = [x[..., axis] for axis in range(len(self.box))] + [constants[name] for name in names]
@@ -332,7 +330,7 @@ class Translator:
             given += [data[NORMALS][..., self.coordinates.index(normal.coordinate)] for normal in normals]
             given += [row.reshape(-1, *[1] * (x.ndim - 1)).astype(x.dtype) for row in (*nodes, weights)]
             try:
-                found = evaluate(xp)(*given, *read(constants))
+                found = evaluate(xp, constants, *given)
             except (NameError, NotImplementedError) as error:
                 raise PinnionError(
                     f"{name} uses a function that JAX does not have ({str(error).splitlines()[0]}). Give its values "
@@ -351,13 +349,11 @@ class Translator:
         uses = [self.field(name) for name, _ in self.outputs]
         parts = [part for use in uses for part in self.components(use, f"The ansatz of {use}")]
         jets = {jet: sp.Dummy("jet", real=True) for jet in sorted(sp.Tuple(*parts).atoms(Jet), key=sp.default_sort_key)}
-        parts, numbers = in_symbols([part.xreplace(jets) for part in parts])
-        read = self.numerals.keep(list(numbers.values()))
-        evaluate = compiled([*self.arguments, *jets.values(), *numbers], parts)
+        evaluate = self.numerals.compiled([*self.arguments, *jets.values()], [part.xreplace(jets) for part in parts])
 
         def fields(x: jax.Array, outputs: jax.Array, constants: Constants) -> jax.Array:
             given = [x[..., axis] for axis in range(len(self.box))] + [constants[name] for name in self.constants]
-            found = evaluate(jnp)(*given, *(outputs[..., jet.output] for jet in jets), *read(constants))
+            found = evaluate(jnp, constants, *given, *(outputs[..., jet.output] for jet in jets))
             return jnp.stack(jnp.broadcast_arrays(*found), -1).astype(outputs.dtype)
 
         return fields
