@@ -87,6 +87,8 @@ def run_case(name, arguments):
     problem, options = case.problem, getattr(case, "options", {}) | {"seconds": arguments.seconds or seconds}
     if arguments.steps and hasattr(case, "options"):
         options["steps"] = arguments.steps
+    options = {} if arguments.defaults else options
+    options |= {"tolerance": arguments.tolerance}
     if arguments.reported:
         problem, options = getattr(case, "with_data", problem), case.reported | {"callback": None}
     with timing_estimates() as estimating:
@@ -130,6 +132,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join([*CASES, *RACES]))
     parser.add_argument("--reported", action="store_true", help="run the reported set-ups")
+    parser.add_argument("--defaults", action="store_true", help="leave out each example's own options")
+    parser.add_argument("--tolerance", type=float)
     parser.add_argument("--seconds", type=float, help="the training time, in place of each case's own")
     parser.add_argument("--steps", type=int, help="the steps for Burgers and Schrödinger, which are the long cases")
     parser.add_argument("--device", default="cpu")

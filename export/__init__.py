@@ -24,7 +24,8 @@ else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         folder = "_importing" if name.startswith("from_") else "_frontends"
         with _garbage.importing():
-            return getattr(_importlib.import_module(f"{__name__}.{folder}.{name}"), name)
+            module = _importlib.import_module(f"{__name__}.{folder}.{name}")
+        return globals().setdefault(name, getattr(module, name))
 
     def __dir__() -> list[str]:
         return __all__

@@ -13,8 +13,6 @@ from jaxlib.mlir.dialects import stablehlo
 
 from pinnion.runtime.format.manifest import Family, Function, Manifest
 
-from . import winograd
-
 
 def write(folder: Path, function: Function, text: str) -> None:
     """Store a function as a portable artifact, which later StableHLO promises to read, without the author's paths."""
@@ -61,15 +59,8 @@ def keeping_nan(text: str) -> str:
 
 def link(folder: Path, manifest: Manifest, family: Family, module_name: str = "module") -> str:
     """One module with all of a family's functions."""
-    functions = {f.name: for_family(folder, manifest, f, family) for _, f in manifest.functions(family)}
+    functions = {function.name: read(folder, function) for _, function in manifest.functions(family)}
     return join(functions, manifest.mapped(), module_name)
-
-
-def for_family(folder: Path, manifest: Manifest, function: Function, family: Family) -> str:
-    """As `read`, in the form that is fastest there."""
-    # On a grid, Winograd's pairs would make a result's bits depend on how the grid is cut.
-    is_direct = family != "cpu" or any(entry.tiles for entry in manifest.entries.values())
-    return read(folder, function) if is_direct else winograd.rewritten(read(folder, function))
 
 
 def join(functions: Mapping[str, str], in_place: Mapping[str, Function], module_name: str = "module") -> str:

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, cast
 PARAMS = "params/"  # the trained weights
 OPTIMIZER, TRAINING, RANDOM = "optimizer/", "training/", "random/"
 TRAINING_ONLY = (OPTIMIZER, TRAINING, RANDOM)  # state that an inference program does without
-# What `train.solve` would compile in, but for sharing its code between problems. No user sees it, nor any checkpoint.
+# What `train.solve` would compile in, but for sharing its code between problems. A model neither gives nor saves it.
 HIDDEN = "_hidden/"
 
 Space = Literal["state", "input", "value", "work"]

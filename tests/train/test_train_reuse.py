@@ -67,7 +67,8 @@ def test_a_pde_with_another_coefficient_interval_and_condition(build, tmp_path):
 
 def test_numbers_in_symbols_keep_the_value_and_hide_their_own():
     def written(a, b):
-        return [a * sp.exp(-b * x) / (1 + t**2) - sp.sqrt(a + x) * t + b - 2, sp.Max(x, t) * sp.Abs(a * x - 7 * b)]
+        smooth = a * sp.exp(-b * x) / (1 + t**2) - sp.sqrt(a + x) * t + b - 2
+        return [smooth, sp.Max(x, t) * sp.Abs(a * x - 7 * b) + sp.Piecewise((x, x >= 0))]
 
     forms = []
     for parts in written(1, 2), written(sp.pi / 3, 0.25):

@@ -92,9 +92,11 @@ def in_basis(
 
     pairs = [_sources(equations, block, before if block.region in equations.starts else None) for block in blocks]
     own_sources, carried = factors * np.concatenate(pairs, 1)
+    roots = np.sqrt(np.concatenate([block.shares * (not block.is_observed) for block in blocks]))
+    if not np.isfinite([own_sources, carried, roots]).all():  # in a box as short as rounding, a share may be negative
+        raise FloatingPointError
     own = -solver.fit(own_sources)
     coefficients = own if before is None else own - solver.fit(carried)
-    roots = np.sqrt(np.concatenate([block.shares * (not block.is_observed) for block in blocks]))
     rests = [
         roots * (sources + matrix @ found) / max(norm(roots * sources), 1e-300)
         for sources, found in [(own_sources, own), (own_sources + carried, coefficients)]

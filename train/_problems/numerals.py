@@ -19,7 +19,7 @@ _ARITHMETIC = ("add", "div", "mul", "sub")
 
 
 class Numerals(list[float]):
-    """All of a problem's. Its `numbers` are those that were kept while it was being made."""
+    """Those kept while a problem is being made become its `numbers`. Any kept later are compiled in."""
 
     def keep(self, values: Sequence[float]) -> Callable[[Constants], list[Any] | None]:
         """Gives a function that reads them from the constants, or gives None if those do not hold them."""
@@ -67,7 +67,8 @@ def in_symbols(parts: Sequence[sp.Expr]) -> tuple[list[sp.Expr], dict[sp.Symbol,
             return total(node) if node.is_Add else sp.Mul(*map(within, node.args))
         if node.is_Pow and node.exp.is_number:
             return within(node.base) ** node.exp
-        return node.func(total(node.args[0])) if node.is_Function and len(node.args) == 1 else node
+        is_plain = node.is_Function and len(node.args) == 1 and isinstance(node.args[0], sp.Expr)
+        return node.func(total(node.args[0])) if is_plain else node
 
     return [total(part, True) if part.free_symbols else part for part in parts], found
 

@@ -21,10 +21,13 @@ _NEWTON_STEPS = 3
 
 
 def corrected(setting: Setting, best: Attempt) -> Attempt:
-    """`best` itself, unless this is better. It is only for problems whose estimate is independent of it: in splines."""
+    """`best` itself, unless a correction is due and helps. It is judged in splines, as waves could not see its error."""
+    is_wanted = setting.has_tolerance and setting.is_free and setting.budget.ended != "callback"
+    if not (is_wanted and setting.aim < best.error < WRONG):
+        return best
     old, equations, state = best.trainer.formulation, best.trainer.estimator.equations, best.slabs[0]
     is_plain = not (best.trainer.marching or old.given or old.problem.unknowns or equations.held != [*old.problem.held])
-    if not (is_plain and old.dtype == np.float64 and best.error < WRONG and WAVES[0] not in state):
+    if not (is_plain and old.dtype == np.float64):
         return best
     if not isinstance(equations.first_basis(state), Splines) or not (first := _waves(equations, state)):
         return best

@@ -53,7 +53,7 @@ class Solution:
         reason: why training stopped: "converged", "stalled", "seconds", "steps", "callback" or "blowup". `message` says
             more.
         tried: the remedies that `solve` tried after its first attempt.
-        compile_seconds, seconds: the time spent in training, and the rest, which is mostly compiling.
+        seconds, compile_seconds: the time spent in training, and the rest, which is mostly compiling.
     """
 
     def __init__(self, attempt: Attempt, budget: Budget, limit: float, elapsed: float) -> None:

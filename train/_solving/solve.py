@@ -85,7 +85,7 @@ def solve(
 
 def _attempts(setting: Setting, march: InitialValue | bool | None, start: Attempt | None) -> Attempt:
     """The best of them. One network comes first, unless the user or `start` has chosen slabs."""
-    problem, remedies = setting.problem, Remedies(setting)
+    problem = setting.problem
     timed = march if isinstance(march, InitialValue) else None
     timed = find_time(problem) if march is None and not setting.plain.given else timed
     if timed and (march or (start and start.trainer.marching)):
@@ -102,27 +102,24 @@ def _attempts(setting: Setting, march: InitialValue | bool | None, start: Attemp
         if not (timed and setting.is_free and (found := Sweeps(setting, timed).solve(None))):
             raise
         return found
-    first, polished = best, _polished(setting, best)
-    if polished.error < setting.aim:
-        best = polished
-    elif setting.falls_short(best) and (found := remedies.at_corners(best)):
+    if (polished := corrected(setting, best)) is not best and polished.error < setting.aim:
+        return polished
+    mended = _mended(setting, best, timed)
+    last = mended if mended is best else corrected(setting, mended)
+    is_first_better = polished is not best and polished.error < last.error
+    return dataclasses.replace(polished, reason=last.reason) if is_first_better else last
+
+
+def _mended(setting: Setting, best: Attempt, timed: InitialValue | None) -> Attempt:
+    """After any remedies, and trained to its end."""
+    remedies = Remedies(setting)
+    if setting.falls_short(best) and (found := remedies.at_corners(best)):
         best = better(best, found)
     elif setting.falls_short(best) and timed and (found := Sweeps(setting, timed).solve(None)):
         best = found if found.error < best.error or best.error > LOST else best
     elif setting.falls_short(best):
         best = remedies.mend(best)
-    best = best if best.reason else train(best.trainer, best.slabs[0], setting.budget, setting.aim)
-    best = best if best is first else _polished(setting, best)
-    return (
-        dataclasses.replace(polished, reason=best.reason)
-        if polished is not first and polished.error < best.error
-        else best
-    )
-
-
-def _polished(setting: Setting, best: Attempt) -> Attempt:
-    is_due = setting.has_tolerance and setting.is_free and setting.budget.ended != "callback"
-    return corrected(setting, best) if is_due and best.error > setting.aim else best
+    return best if best.reason else train(best.trainer, best.slabs[0], setting.budget, setting.aim)
 
 
 def _marching(formulation: Formulation, march: Any) -> InitialValue | bool | None:

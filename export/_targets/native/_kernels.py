@@ -44,10 +44,7 @@ def takes_any_alignment(prefix: str, kernels: Iterable[str]) -> bool:
 
 
 def compile_for(cpu: str, request: Request, functions: Sequence[Function], prefix: str) -> Kernels:
-    texts = {
-        symbol(prefix, function): stablehlo.for_family(request.folder, request.manifest, function, "cpu")
-        for function in functions
-    }
+    texts = {symbol(prefix, function): stablehlo.read(request.folder, function) for function in functions}
     in_place = {symbol(prefix, function): function for function in request.manifest.mapped().values()}
     flags = (*Cpu(cpu).flags(request.manifest.metadata, not request.why_iree), *_FLAGS)
     output = compiler.run_for_object(stablehlo.join(texts, in_place, f"{prefix}_module"), flags)

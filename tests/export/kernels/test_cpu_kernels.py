@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pinnion import export, runtime
+from pinnion import runtime
 from pinnion.export import _legalise
-from pinnion.export._compile import compiler, cpus, stablehlo, tuning
+from pinnion.export._compile import compiler, cpus, tuning
 from pinnion.export._kernels import cpu as kernels
 from support.kernel_cases import PRODUCTS, SCHEDULES, normal
 
@@ -79,25 +79,6 @@ def test_convolutions():
             "one channel": (conv(*last), normal((3, 9, 41, 4), (3, 3, 4, 1))),
         }
     )
-
-
-@pytest.mark.parametrize(
-    ("layout", "shape", "padding"), [("NCHW", (32, 21, 20), "VALID"), ("NHWC", (18, 16, 32), [(3, 1), (0, 2)])]
-)
-@pytest.mark.usefixtures("few_tiles")
-def test_winograds_convolution_keeps_its_digits_its_windows_and_its_rows(build, layout, shape, padding):
-    def convolve(w, x):
-        return jax.lax.conv_general_dilated(x, w, (1, 1), padding, dimension_numbers=(layout, "OIHW", layout))
-
-    w, x = normal((33, 32, 5, 2), (3, *shape))
-    x[1, 9, 9, 9] = np.nan
-    path = build(export.inference(convolve, {"x": export.rows(*shape)}, variables=w), targets=["cpu:host"])
-    net = runtime.load(path)
-    assert "winograd" in stablehlo.link(path, net.manifest, "cpu")
-    with jax.enable_x64():
-        expected = np.asarray(convolve(w.astype(float), x.astype(float)))
-    np.testing.assert_allclose(net(x), expected, 0, 2e-6 * np.nanmax(abs(expected)))
-    np.testing.assert_array_equal(net(x[2:]), net(x)[2:])
 
 
 @pytest.mark.parametrize("cpu", ["host", pytest.param("baseline", marks=pytest.mark.slow)])
