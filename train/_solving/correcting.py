@@ -21,7 +21,7 @@ _NEWTON_STEPS = 3
 
 
 def corrected(setting: Setting, best: Attempt) -> Attempt:
-    """`best` itself, unless a correction is due and helps. It is judged in splines, as waves could not see its error."""
+    """`best` itself, unless a correction is due and helps. Splines must judge it, as waves would be blind."""
     is_wanted = setting.has_tolerance and setting.is_free and setting.budget.ended != "callback"
     if not (is_wanted and setting.aim < best.error < WRONG):
         return best
