@@ -178,3 +178,13 @@ def test_what_grows_from_a_rounding_error_is_not_believed(device):
     problem = train.ODE(lambda n, t: n * jnp.array([1 - n[1], n[0] - 1]), [1.0, 0.0], (0, 10))
     with pytest.warns(UserWarning, match="The problem magnifies errors"):
         assert not train.solve(problem, device=device).success
+
+
+@slow
+def test_a_periodic_problem_marches_with_a_periodic_network(device):
+    x, u = sp.Symbol("x"), sp.Function("u")
+    conditions = [u(x, 0) - sp.sin(2 * sp.pi * x), u(0, t) - u(1, t)]
+    problem = train.Problem([u(x, t).diff(t) + u(x, t).diff(x)], conditions, {x: (0, 1), t: (0, 0.1)})
+    solution = quietly(problem, march=t, tolerance=1e-3, device=device)
+    assert error(solution(XS, 0.1), np.sin(2 * np.pi * (XS - 0.1))) < 1e-3
+    assert solution.losses["condition_2"] == 0

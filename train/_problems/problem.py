@@ -264,8 +264,8 @@ class Problem(System):
     def __str__(self) -> str:
         lines = []
         for term in self.terms[: len(self.terms) - len(self.exact)]:
-            region = next(region for region in self.regions if term in region.terms)
-            places = self._places(term, region) if region.points is None else []
+            region = next((r for r in self.regions if term in r.terms), None)  # a periodic network may have met it
+            places = self._places(term, region) if region and region.points is None else []
             lines.append(f"{term}: {self._describe(term)}{'  for ' * bool(places)}{', '.join(places)}")
         lines += [_GUESSED] * self._is_guess
         if self.part:
