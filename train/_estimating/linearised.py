@@ -102,10 +102,8 @@ class Linearised:
     def frozen(self, state: State, region: JetRegion, x: np.ndarray) -> np.ndarray:
         """A mixture of the residuals, with the fields held still. Only sources and coefficients make that vary."""
         untrained = {name: array for name, array in self.ansatz.state.items() if not name.startswith(PARAMETERS)}
-        state, somewhere = (
-            {**self._read(state), **untrained},
-            region.uniform(np.random.default_rng(0), region.place_count),
-        )
+        state = {**self._read(state), **untrained}
+        somewhere = region.uniform(np.random.default_rng(0), region.place_count)
         jets = self._jets(state, somewhere)[:, [self._operators.index(operator) for operator in region.operators]]
         return self._frozen(region)((state, jets), x)
 
@@ -183,6 +181,5 @@ class Linearised:
     def _read(self, state: State) -> State:
         """What the residuals depend on."""
         unused = TRAINING, OPTIMIZER
-        return {
-            k: v for k, v in state.items() if k.startswith(RESIDUAL_SCALES) or not k.startswith(unused)
-        } | self.ansatz.hidden
+        kept = {k: v for k, v in state.items() if k.startswith(RESIDUAL_SCALES) or not k.startswith(unused)}
+        return kept | self.ansatz.hidden

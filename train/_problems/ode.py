@@ -15,19 +15,7 @@ from pinnion.runtime import PinnionError
 from pinnion.train._arguments import interval, numbers
 
 from .numerals import Numerals, with_numerals
-from .regions import (
-    INTERIOR,
-    NUMBERS,
-    Constants,
-    JetRegion,
-    Jets,
-    Scales,
-    System,
-    as_reals,
-    check_points,
-    derivative,
-    named_by,
-)
+from .regions import INTERIOR, Constants, JetRegion, Jets, Scales, System, as_reals, check_points, derivative, named_by
 
 VALUE, SLOPE = derivative((0,)), derivative((1,))
 
@@ -69,8 +57,7 @@ class ODE(System):
             if xp is np:
                 with jax.enable_x64():
                     return [jets[0][SLOPE] - np.asarray(self._rates(jets[0][VALUE], x[:, 0], constants))]
-            named = {name: value for name, value in constants.items() if name != NUMBERS}
-            return [jets[0][SLOPE] - rate(constants, jets[0][VALUE], x[0], named)]
+            return [jets[0][SLOPE] - rate(constants, jets[0][VALUE], x[0], named_by(self._f, constants))]
 
         here, width = (lambda xp, x: x,), self.outputs
         self.regions = [
