@@ -32,9 +32,13 @@ static void check(GPU(Error_t) status) {
   exit(1);
 }
 
-static float *allocate(int count) {  // memory that both the host and the GPU can use
+static void copy(float *to, const float *from, int count) {  // it waits for the kernels before it
+  check(GPU(Memcpy)(to, from, count * sizeof(float), GPU(MemcpyDefault)));
+}
+
+static float *allocate(int count) {
   void *memory;
-  check(GPU(MallocManaged)(&memory, count * sizeof(float)));
+  check(GPU(Malloc)(&memory, count * sizeof(float)));
   return static_cast<float *>(memory);
 }
 
@@ -47,36 +51,38 @@ static void step(const float *weights, const float *u, float *next) {
   kernel<<<(points + 127) / 128, 128>>>(weights, u, next);
   check(GPU(GetLastError)());
 }
-
-static void finish() { check(GPU(DeviceSynchronize)()); }
 #else
+static void copy(float *to, const float *from, int count) { memcpy(to, from, count * sizeof(float)); }
+
 static float *allocate(int count) { return new float[count]; }
 
 static void step(const float *weights, const float *u, float *next) {
   for (int i = 1; i < points; ++i) update(i, weights, u, next);
 }
-
-static void finish() {}
 #endif
 
 int main(int argc, char **argv) {
   const int count = REACTION_INLINE_WEIGHT_COUNT;
   float *weights = allocate(count), *u = allocate(points + 1), *next = allocate(points + 1);
-  memcpy(weights, reaction_weights, sizeof reaction_weights);
+  float later[count], field[points + 1];
+  copy(weights, reaction_weights, count);
   if (argc > 1) {  // later weights, with no recompile
     FILE *file = fopen(argv[1], "rb");
-    if (!file || fread(weights, sizeof(float), count, file) != count || fgetc(file) != EOF) {
+    if (!file || fread(later, sizeof(float), count, file) != count || fgetc(file) != EOF) {
       fprintf(stderr, "%s is not a file of %d float32 weights\n", argv[1], count);
       return 1;
     }
     fclose(file);
+    copy(weights, later, count);
   }
 
-  for (int i = 0; i <= points; ++i) u[i] = next[i] = 0.1f * sinf(6.2831853f * i / points);
+  for (int i = 0; i <= points; ++i) field[i] = 0.1f * sinf(6.2831853f * i / points);
+  copy(u, field, points + 1);
+  copy(next, field, points + 1);
   for (int n = 0; n < steps; ++n) {
     step(weights, u, next);
     std::swap(u, next);
   }
-  finish();
-  printf("u(0.25) = %.4f, u(0.75) = %.4f\n", u[points / 4], u[3 * points / 4]);
+  copy(field, u, points + 1);
+  printf("u(0.25) = %.4f, u(0.75) = %.4f\n", field[points / 4], field[3 * points / 4]);
 }
