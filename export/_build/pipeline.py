@@ -8,7 +8,7 @@ import os
 import shutil
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import safetensors.numpy
@@ -189,6 +189,8 @@ def _compile(
     pool = ThreadPoolExecutor(allowed_cores())
     try:
         futures = {target: pool.submit(target.compile, job._replace(why_iree=reasons[target])) for target in checked}
+        if allowed_cores() == 1:  # taking turns, they would only empty each other's caches
+            wait(futures.values())
         job = job._replace(manifest=_with_checksums(job.folder, with_checks()))
         for target, future in futures.items():
             waiting = (other.name for other in futures if other == target or not futures[other].done())

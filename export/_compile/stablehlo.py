@@ -10,6 +10,7 @@ from pathlib import Path
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
+from jaxlib.mlir.passmanager import PassManager
 
 from pinnion.runtime.format.manifest import Family, Function, Manifest
 
@@ -24,7 +25,8 @@ def write(folder: Path, function: Function, text: str) -> None:
         version = stablehlo.get_version_from_compatibility_requirement(
             stablehlo.StablehloCompatibilityRequirement.WEEK_4
         )
-        data = stablehlo.serialize_portable_artifact_str(module.operation.get_asm(enable_debug_info=False), version)
+        PassManager.parse("builtin.module(strip-debuginfo)").run(module.operation)
+        data = stablehlo.serialize_portable_artifact(module, version)
     (folder / function.file).parent.mkdir(exist_ok=True)
     (folder / function.file).write_bytes(data)
 

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 from iree.compiler import ir
-from iree.compiler._mlir_libs import _mlirDialectsLinalg as linalg  # without the dialect's classes, which load slowly
+from iree.compiler._mlir_libs import _mlir
+from iree.compiler._mlir_libs import _mlirDialectsLinalg as linalg
 
 from .expressions import (
     BYTES,
@@ -30,6 +31,8 @@ from .expressions import (
     Unsupported,
     row_major,
 )
+
+_mlir.globals.dialect_search_modules = []  # or it loads a class for each operation of each dialect met, which is slow
 
 Index = tuple[Affine, ...]
 Locate = Callable[[Index], tuple[Buffer, Affine]]
