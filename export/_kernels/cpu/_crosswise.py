@@ -5,14 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
-from pinnion.export._kernels.expressions import Load
+from pinnion.export._kernels.expressions import BYTES, Load, Node
 from pinnion.export._kernels.writer import Position, Writer
 
 SHUFFLE_BYTES = 16  # within these, a shuffle is quick on any processor
 
 
+def transposed(nodes: Iterable[Node], counters: Iterable[str], along: str) -> tuple[Load, str] | None:
+    """A load that would be gathered along the vectors, and the counter along which its elements are neighbours."""
+    loads = [node for node in nodes if isinstance(node, Load) and BYTES[node.type] >= 4 and not node.address.nodes]
+    gathered = [load for load in loads if (load.address.stride(along) or 0) > 1]
+    return next(((load, name) for name in counters for load in gathered if load.address.stride(name) == 1), None)
+
+
 def turned(out: Writer, load: Load, depth: str, terms: list[Position]) -> list[Position]:
-    """Neighbouring terms of a sum, given `load`. Each lane's are read along `depth`, then transposed in registers."""
+    """Neighbours along `depth`, each given `load`. Each lane's are read together, then transposed in registers."""
     count, lanes = len(terms), terms[0].lanes
 
     def shuffled(a: str, b: str, size: int, picks: Iterable[int]) -> str:

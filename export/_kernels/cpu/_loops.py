@@ -27,12 +27,12 @@ from pinnion.export._kernels.expressions import (
 from pinnion.export._kernels.sums import can_split, in_parts
 from pinnion.export._kernels.writer import Position, Writer
 
-from ._crosswise import SHUFFLE_BYTES, turned
+from ._crosswise import SHUFFLE_BYTES, transposed, turned
 
 _BLOCK_BYTES = 192 * 1024  # of a product's left operand: well within a level 2 cache
 _FILTER_BYTES = 224 * 1024  # of a convolution's weights: the same
 _LONGEST_EPILOGUE = 16  # operations; more are not worth a copy for each register
-_WORTH_MORE_CODE = 16384  # elements
+_WORTH_MORE_CODE, _WORTH_TURNING = 16384, 2048  # elements
 _LONGEST_SUM = 4096  # terms; only beyond this can the order of a sum depend on how many there are beside it
 _PARTS = 32
 _SLOW = ("math.", "arith.divf")
@@ -76,11 +76,21 @@ class Loops:
         work = _work(nodes)
         along = _vector_counter(sizes, addresses, work, lanes)
         length = sizes.pop(along, 1)
+        load, across, group = None, "", 1
         if work > _LONGEST_EPILOGUE and length >= 2 * lanes:  # several vectors at a time hide a long chain's latency
-            lanes *= 4 if length >= 4 * lanes and math.prod(nest.sizes.values()) >= _WORTH_MORE_CODE else 2
+            lanes *= 4 if length >= 4 * lanes and nest.results >= _WORTH_MORE_CODE else 2
+        elif nest.results >= _WORTH_TURNING and not nest.in_place and (found := transposed(nodes, sizes, along)):
+            (load, across), group = found, SHUFFLE_BYTES // BYTES[found[0].type]
+        breadth = sizes.pop(across, 1)
         for counters in self.out.loops(sizes):
             for start, count in self.out.blocks(length, lanes):
-                self.finish(nest.stores, replace(outer.at({**counters, along: start}), along=along, lanes=count))
+                for first, taken in self.out.blocks(breadth, group):
+                    places = ({**counters, along: start, across: first + n} for n in range(taken))
+                    cells = [replace(outer.at(place), along=along, lanes=count) for place in places]
+                    for cell in (
+                        turned(self.out, load, across, cells) if load and count * taken == lanes * group else cells
+                    ):
+                        self.finish(nest.stores, cell)
 
     def finish(self, stores: Sequence[Store], at: Position) -> None:
         self.out.prepare((store.value for store in stores), at)
