@@ -8,7 +8,7 @@ from pathlib import Path
 from pinnion.runtime import trial
 
 from ._build.folder import require_replaceable
-from ._build.pipeline import build_or_reuse
+from ._build.pipeline import build_here
 from ._targets.registry import expand
 from .program.stages import Program
 
@@ -18,7 +18,7 @@ def build_for_device(program: Program, path: Path, device: str) -> Path:
     backend, _ = trial.parse(device)
     if backend != "cpu":
         trial.open_device(device)  # a missing device is reported before the compile
-    return build_or_reuse(program, path, backend)
+    return build_here(program, path, backend, reuses=True)
 
 
 def require_buildable(path: Path, targets: Iterable[str], overwrite: bool) -> None:

@@ -25,7 +25,7 @@ from pinnion.export.program.stages import Program
 from pinnion.runtime import PinnionError
 from pinnion.runtime.format import checkpoint
 from pinnion.runtime.format.artifact import check_files, read_manifest, write_manifest
-from pinnion.runtime.format.manifest import CHECKS, FAMILIES, FORMAT, STATE, Family, Manifest
+from pinnion.runtime.format.manifest import CHECKS, FAMILIES, FORMAT, STATE, Family, Manifest, Stage
 from pinnion.runtime.support.errors import FailedCheck
 from pinnion.runtime.support.garbage import seldom_collected
 from pinnion.runtime.support.processor import allowed_cores
@@ -55,16 +55,11 @@ def build(
     return _build(program, Path(path), expand(targets), ("cpu", "gpu"), overwrite, tune, _are_own(kernels))
 
 
-def build_for_this_cpu(program: Program, path: str | os.PathLike[str]) -> Path:
-    """The quickest build that runs here. It leaves out the GPU's tiles."""
-    return _build(program, Path(path), expand(["cpu:host"]), ("cpu",), False)
-
-
-def build_or_reuse(program: Program, path: Path, backend: str) -> Path:
-    """For a device of this machine. A program that was built before, with whatever state, is not compiled again."""
-    if backend == "cpu":
-        return _build(program, path, expand(["cpu:host"]), ("cpu",), False, reuses=True)
-    return _build(program, path, expand([backend]), ("cpu", "gpu"), False, reuses=True)
+def build_here(program: Program, path: str | os.PathLike[str], backend: str = "cpu", reuses: bool = False) -> Path:
+    """The quickest build that runs on a device of this machine. It `reuses` an earlier one, with whatever state."""
+    is_cpu = backend == "cpu"
+    targets = expand(["cpu:host" if is_cpu else backend])
+    return _build(program, Path(path), targets, ("cpu",) if is_cpu else ("cpu", "gpu"), False, reuses=reuses)
 
 
 def rebuild(path: str | os.PathLike[str], targets: Iterable[str] | None = None, *, kernels: str | None = None) -> Path:
@@ -116,7 +111,7 @@ def _build(
     folder, name = path.resolve(), Path(os.path.abspath(path)).name
     require_replaceable(folder, overwrite)
     if tune:
-        program = autotune.tuned(program, build_for_this_cpu)
+        program = autotune.tuned(program, build_here)
     with Progress(f"exporting {name}") as progress, seldom_collected():
         progress.update("tracing")
         program = with_bookkeeping(program)
@@ -168,18 +163,22 @@ def _compile(
     }
     finished: list[Compiled] = []
 
+    def request(target: Target) -> Request:
+        is_spare = target not in targets and all(each.family == "gpu" for each in targets)
+        return Request(job.folder, _with_one_tile(job.manifest) if is_spare else job.manifest, reasons[target])
+
     def finish(target: Target, compiled: Compiled) -> None:
-        request = job._replace(why_iree=reasons[target], earlier=tuple(finished))
-        target.check(request, compiled)
+        own = request(target)._replace(earlier=tuple(finished))
+        target.check(own, compiled)
         if target in targets:
-            built = dataclasses.replace(target.write(request, compiled), why_iree=request.why_iree)
+            built = dataclasses.replace(target.write(own, compiled), why_iree=own.why_iree)
             finished.append(compiled._replace(built=built))
 
     def without_our_kernels(target: Target, error: PinnionError) -> None:
         what = "a check" if isinstance(error, FailedCheck) else "to compile"
         reasons[target] = f"pinnion's kernels failed {what}"
         progress.update(f"compiling for {target.name} again, with IREE's kernels", now=True)
-        finish(target, target.compile(job._replace(why_iree=reasons[target])))
+        finish(target, target.compile(request(target)))
         warnings.warn(
             f"On {target.name}, {reasons[target]}, so it has IREE's, which are slower. Please report this: "
             + str(error).partition("\n")[0],
@@ -188,7 +187,7 @@ def _compile(
 
     pool = ThreadPoolExecutor(allowed_cores())
     try:
-        futures = {target: pool.submit(target.compile, job._replace(why_iree=reasons[target])) for target in checked}
+        futures = {target: pool.submit(target.compile, request(target)) for target in checked}
         if allowed_cores() == 1:  # taking turns, they would only empty each other's caches
             wait(futures.values())
         job = job._replace(manifest=_with_checksums(job.folder, with_checks()))
@@ -217,6 +216,17 @@ def _compile(
     write_manifest(job.folder, _with_checksums(job.folder, manifest))
     progress.update("done")
     return finished
+
+
+def _with_one_tile(manifest: Manifest) -> Manifest:
+    """For a CPU's module that only stands for a GPU's in the checks. A map's other tiles differ only in their rows."""
+
+    def one(stage: Stage) -> Stage:
+        own = [function for function in stage.functions if "cpu" in function.families]
+        return dataclasses.replace(stage, functions=(own[:2][-1],)) if stage.kind == "map" else stage
+
+    entries = {name: dataclasses.replace(e, stages=tuple(map(one, e.stages))) for name, e in manifest.entries.items()}
+    return dataclasses.replace(manifest, entries=entries)
 
 
 def _are_own(kernels: str) -> bool:

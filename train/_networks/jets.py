@@ -123,7 +123,8 @@ def _activate(activation: Activation, z: Channels, value: Index, keys: Sequence[
 
     def nonlinear(index: Index) -> list[jax.Array]:
         parts = _partitions(index).items()
-        return [count * along([z[block] for block in blocks]) for blocks, count in parts if len(blocks) > 1]
+        terms = [(count, along([z[block] for block in blocks])) for blocks, count in parts if len(blocks) > 1]
+        return [term if count == 1 else count * term for count, term in terms]
 
     def channel(key: Key) -> jax.Array:
         if key == value:

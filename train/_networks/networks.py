@@ -219,7 +219,7 @@ class Perceptron(Network):
 
     def __call__(self, weights: Weights, x: jax.Array) -> jax.Array:
         *hidden, (kernel, bias) = self._layers(weights)
-        h = self._features(x, (0,) * x.shape[-1])
+        (h,) = self._features(x, [(0,) * x.shape[-1]]).values()
         for hidden_kernel, hidden_bias in hidden:
             h = self._mlp.activation(h @ hidden_kernel + hidden_bias)
         return real_outputs(h @ kernel + bias)
@@ -277,7 +277,7 @@ class Perceptron(Network):
             for operator in operators
             if isinstance(key := _key(operator), str)
         }
-        return self._layers(weights), self._mlp.activation, {i: self._features(x, i) for i in indices}, wanted, sums
+        return self._layers(weights), self._mlp.activation, self._features(x, indices), wanted, sums
 
     def _around(self, pole: Pole, x: jax.Array) -> jax.Array:
         return pole.features(x[:, self._axes[0] : self._axes[-1] + 1])
@@ -285,9 +285,13 @@ class Perceptron(Network):
     def _layers(self, weights: Weights) -> list[tuple[jax.Array, jax.Array]]:
         return [(weights[f"layer_{i}/kernel"], weights[f"layer_{i}/bias"]) for i in range(self._mlp.depth + 1)]
 
-    def _features(self, x: jax.Array, index: Index) -> jax.Array:
-        """One derivative of the features."""
-        z, order, found = self._scaled(x), sum(index), []
+    def _features(self, x: jax.Array, indices: Sequence[Index]) -> dict[Index, jax.Array]:
+        """Those derivatives of the features."""
+        z = self._scaled(x)
+        return {index: self._derived(x, z, index) for index in indices}
+
+    def _derived(self, x: jax.Array, z: jax.Array, index: Index) -> jax.Array:
+        order, found = sum(index), []
         stretch = 1 / math.prod([self._radius[axis] ** n for axis, n in enumerate(index) if n])
         if self._plain.size:
             slope = (order == 1) * np.array(index) @ self._plain * stretch

@@ -228,10 +228,10 @@ class Group:
         found = jnp.zeros(self.width, self.ansatz.dtype)
         unknowns = {name: constants[name] for name in self.ansatz.system.unknowns}
         for at, region in enumerate(self._jet_regions):
-            mine = row.belongs[at]
+            mine, read = row.belongs[at], [{op: site[op] for op in region.operators} for site in jets]
             # Another region's residual may be NaN here. Selecting its inputs too keeps that out of the gradient.
             own_jets, own_unknowns = jax.tree.map(
-                lambda leaf, mine=mine: jnp.where(mine, leaf, jax.lax.stop_gradient(leaf)), (jets, unknowns)
+                lambda leaf, mine=mine: jnp.where(mine, leaf, jax.lax.stop_gradient(leaf)), (read, unknowns)
             )
             parts = region.residual(jnp, row.x, own_jets, {**constants, **own_unknowns}, row.data[at])
             own = self._scaled(region, jnp.concatenate([jnp.ravel(part) for part in parts]))

@@ -372,6 +372,8 @@ class Translator:
             place == symbol or (place.is_number and low == high == complex(place))
             for place, symbol, (low, high) in zip(site, self.symbols, box, strict=True)
         ]
+        if all(stays):
+            return lambda xp, x: x
         evaluate = compiled([*self.symbols, *NODES[: len(nodes)]], site)
 
         def move(xp: ModuleType, x: Any) -> Any:
