@@ -16,6 +16,7 @@ from pinnion.runtime import PinnionError
 from pinnion.runtime.format.manifest import Family, Kind
 
 _CALL_OPERATIONS = 10e6  # enough arithmetic to hide the cost of a call from Python
+_LOOP_CALLS = 5  # what a step costs when it cannot be in a compiled loop
 _CACHE_BYTES = 1 << 18
 _TILE_BYTES = 1 << 23  # of one array of a CPU's tile. Beyond this, more rows only lengthen the build and take memory
 _LARGE_ROW_BYTES = _TILE_BYTES // 128
@@ -101,6 +102,12 @@ def tiles(kind: Kind, family: Family, cost: RowCost, settings: Settings) -> list
     # More sizes mean less padding and fewer calls, but a longer compile.
     between = [128, 512] if largest >= 2048 else [128] if largest >= 512 else [64] if largest >= 256 else []
     return [(rows, rows) for rows in sorted({1, min(16, largest), *between, largest})]
+
+
+def threads(jaxpr: ClosedJaxpr, tiles: int, is_looped: bool) -> int:
+    """How many are worth waking for a stage that loops over `tiles`. One alone can stay in a compiled loop of steps."""
+    least = _CALL_OPERATIONS * (_LOOP_CALLS if is_looped else 1)
+    return max(min(tiles, int(tiles * row_cost(jaxpr, 1).operations / least)), 1)
 
 
 def cpu_flags(settings: Settings, own_kernels: bool = True) -> list[str]:

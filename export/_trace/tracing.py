@@ -62,6 +62,7 @@ class _Tracer:
     def __init__(self, state: Mapping[str, Array], families: Collection[Family], settings: tuning.Settings) -> None:
         self._state, self._families, self._settings = state, families, settings
         self._stages: dict[str, tuple[Function, ...]] = {}
+        self._looped: set[str] = set()  # the stages that a compiled loop also runs
         self.functions: dict[str, Traced] = {}
         self.references: dict[str, Traced] = {}
 
@@ -71,6 +72,7 @@ class _Tracer:
             tiles = [dataclasses.replace(t, entry=self.entry(Entry(t.entry.inputs, [stage]))) for t, stage in pairs]
             return dataclasses.replace(entry.grid, tiles=tuple(tiles))
         inputs, given, stages, loops = dict(entry.inputs), dict[str, Array](), [], []
+        self._looped.update(*entry.loops)
         with blamed(inputs):
             for stage in entry.stages:
                 if stage.name not in self._stages:
@@ -98,7 +100,8 @@ class _Tracer:
         self, stage: Stage, inputs: Mapping[str, Array], given: Mapping[str, Array], families: Collection[Family]
     ) -> tuple[Function, ...]:
         def variant(name: str, users: tuple[Family, ...], rows: int = 0, tile: int = 0) -> tuple[Traced, bool]:
-            return _trace(stage, Function(name, (), (), users, rows, tile), self._state, inputs, given)
+            function = Function(name, (), (), users, rows, tile)
+            return _trace(stage, function, self._state, inputs, given, stage.name in self._looped)
 
         if stage.kind in ("map", "sum") and any(array.rows for array in inputs.values()):
             reference = variant(stage.name, ("cpu",), SAMPLE_ROWS, SAMPLE_ROWS)[0]
@@ -156,6 +159,7 @@ def _trace(
     state: Mapping[str, Array],
     inputs: Mapping[str, Array],
     given: Mapping[str, Array],
+    is_looped: bool,
 ) -> tuple[Traced, bool]:
     """One variant of a stage, and whether it asked which kind of device it is for."""
     spaces: dict[Space, Mapping[str, Array]] = {"state": state, "input": inputs, "value": given}
@@ -197,13 +201,11 @@ def _trace(
     closed = jax.make_jaxpr(flat)(*shapes)
     jaxpr, used = dce_jaxpr(closed.jaxpr, [True] * len(outputs))
     arguments = tuple(slot for slot, is_used in zip(slots, used, strict=True) if is_used)
-    function = dataclasses.replace(
-        function,
-        inputs=arguments,
-        outputs=tuple(outputs),
-        workers=workers * (stage.kind == "split" and "block" in function.families),
-    )
-    return Traced(function, ClosedJaxpr(jaxpr, closed.consts), values), by_family
+    live = ClosedJaxpr(jaxpr, closed.consts)
+    if stage.kind == "split":
+        workers = workers if "block" in function.families else tuning.threads(live, workers, is_looped)
+        function = dataclasses.replace(function, workers=workers)
+    return Traced(dataclasses.replace(function, inputs=arguments, outputs=tuple(outputs)), live, values), by_family
 
 
 def _from_stored(array: jax.Array, dtype: str) -> jax.Array:

@@ -132,7 +132,7 @@ class Session:
         due = self._due(entry, self.steps)
         names = tuple(stage.name for stage in due)
         loop = next((loop for loop in entry.loops if loop.stages == names), None)
-        if loop is None or not self._device.is_cpu or ranks is not None or self._workers.threads > 1:
+        if loop is None or not self._device.is_cpu or ranks is not None or max(map(runner.threads, due)) > 1:
             return 1, runner.run(due, self.state, batch, ranks)
         asked = next((n for n in range(1, most) if self._due(entry, self.steps + n) != due), most)
         function = next(function for function in loop.functions if "cpu" in function.families)

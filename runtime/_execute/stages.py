@@ -46,13 +46,17 @@ class Stages:
         for name, given in batch.inputs.items():
             if not (array := self._entry.inputs[name]).rows:
                 slots[input_slot(name)] = transfer.whole(self._device, given, array)
-        alone = ranks is None and self._workers.threads == 1
         for stage in stages:
-            if stage.kind == "once" or (alone and stage.kind == "split"):
+            if stage.kind == "once" or (stage.kind == "split" and ranks is None and self.threads(stage) == 1):
                 slots |= self.call(module.functions(stage)[0], slots, (0, 1), into)
             else:
                 slots |= self._summed(stage, slots, batch, ranks)
         return slots
+
+    def threads(self, stage: Stage) -> int:
+        """How many share a stage. That follows from its size and never from a clock, so that results repeat."""
+        threads = 1 if stage.kind == "once" else self._workers.threads
+        return threads if threads == 1 else min(threads, self._module.functions(stage)[0].workers or threads)
 
     def call(
         self, function: Function, slots: Mapping[str, Memory], work: tuple[int, int], into: Slots | None = None
@@ -64,7 +68,8 @@ class Stages:
             self._module.release(context)
 
     def _summed(self, stage: Stage, slots: Slots, batch: Batch, ranks: Ranks | None) -> Slots:
-        module, functions, threads = self._module, self._module.functions(stage), self._workers.threads
+        module, functions = self._module, self._module.functions(stage)
+        threads = self._workers.threads if ranks else self.threads(stage)
 
         # Each thread's calls, as (function, work, first of this rank's rows).
         if stage.kind == "split":

@@ -151,7 +151,7 @@ class Function:
     families: tuple[Family, ...]  # the kinds of device that it is compiled for
     rows: int = 0  # the leading axis of its `rows` values
     tile: int = 0  # how many of those rows it works on at a time
-    workers: int = 0  # for a "block" function of a "split" stage: how many workers it can keep busy
+    workers: int = 0  # in a "split" stage: how many workers it can keep busy, if that is known
 
     @property
     def file(self) -> str:

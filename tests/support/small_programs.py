@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +10,7 @@ import optax
 from flax import nnx
 
 from pinnion import export
+from pinnion.export._compile import tuning
 
 
 class Network(nnx.Module):
@@ -62,7 +64,13 @@ def decay_by_gauss_newton():
     return decay(train.GaussNewton(), train.Random(900))
 
 
+def shared_however_small():
+    """In this context, a build does not limit the threads that share a step."""
+    return mock.patch.object(tuning, "threads", return_value=0)
+
+
 @functools.cache
 def built(build, name):
     """The artifact of one of these programs, made once by the `build` fixture. Copy it before changing it."""
-    return build(globals()[name](), name, ["cpu:host"])
+    with shared_however_small():
+        return build(globals()[name](), name, ["cpu:host"])

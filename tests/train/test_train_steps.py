@@ -1,5 +1,7 @@
 """Compiled training steps: they follow JAX, whatever the threads, and obey the state that a host changes."""
 
+import threading
+
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -11,6 +13,7 @@ from pinnion import runtime, train
 from pinnion.export.for_device import build_for_device
 from pinnion.train._solving.program import Formulation
 from support.pinn_reference import InJax
+from support.small_programs import shared_however_small
 
 x = sp.Symbol("x")
 u = sp.Function("u")
@@ -37,7 +40,8 @@ def compiled(tmp_path_factory, device):
 @pytest.fixture(scope="module")
 def adam(compiled, example):
     points = train.Random(300, every=40)
-    return compiled(example("burgers").problem, network=train.MLP(8, 2), optimizer=optax.adam(1e-2), points=points)
+    with shared_however_small():
+        return compiled(example("burgers").problem, network=train.MLP(8, 2), optimizer=optax.adam(1e-2), points=points)
 
 
 def weights(state):
@@ -71,6 +75,15 @@ def test_bits_do_not_depend_on_how_steps_are_cut_into_calls(adam, tmp_path):
 def test_threads_match_one_thread(adam, threads):
     alone, shared = adam[1](), adam[1](threads)
     assert shared.fit(50) == pytest.approx(alone.fit(50), rel=1e-9)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("points", "woken"), [(600, 0), (200_000, 2)])
+def test_a_step_wakes_only_the_threads_that_it_can_keep_busy(compiled, device, points, woken):
+    load = compiled(wave(), network=train.MLP(16, 2), optimizer=optax.adam(1e-2), points=train.Sobol(points))[1]
+    alone, shared, before = load(), load(3), set(threading.enumerate())
+    assert shared.fit(9) == pytest.approx(alone.fit(9), rel=1e-9 if woken else 0, abs=0)
+    assert len(set(threading.enumerate()) - before) == woken * (device == "cpu")
 
 
 @pytest.mark.slow

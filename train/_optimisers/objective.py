@@ -273,7 +273,7 @@ class Objective:
     def total(self, call: StageCall, of_tile: Callable[[Group, Tile], Sum], *, shared: bool = True) -> Sum:
         """The sum of `of_tile` over this worker's tiles, or over all of them if the work is not `shared`."""
         total: Any = None
-        before, in_blocks = np.int32(0), call.family == "block"
+        before, in_loops, in_blocks = np.int32(0), 0, call.family == "block"
         for group in self.groups:
             tiles, tile = group.tiles(call.state, self.rows(group, call.family), gathered=in_blocks)
             # Each group starts at another worker, so that small ones do not all fall to the first.
@@ -282,12 +282,10 @@ class Objective:
                 if in_blocks
                 else jax.lax.rem(call.work[0] + before, call.work[1])
             )
-            share = (first, call.work[1]) if shared else (0, 1)
-            total = _add_tiles(
-                total, functools.partial(of_tile, group), tile, tiles, *share, looped=tiles > 1 or in_blocks
-            )
-            before += tiles
-        call.workers = int(before)
+            share, looped = (first, call.work[1]) if shared else (0, 1), tiles > 1 or in_blocks
+            total = _add_tiles(total, functools.partial(of_tile, group), tile, tiles, *share, looped=looped)
+            before, in_loops = before + tiles, in_loops + tiles * looped
+        call.workers = max(in_loops, 1)  # every worker works out a tile that is in no loop
         return total
 
     def value(self, call: StageCall, variables: Variables, *, shared: bool = True) -> jax.Array:

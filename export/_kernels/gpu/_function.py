@@ -61,8 +61,8 @@ def plan(op: ir.Operation, function: Function, arrays: Sequence[Array], source: 
     sizes = [math.prod(array.full_shape(function.rows)) for array in arrays]
     given = [Place.new(_type(array.dtype), size) for array, size in zip(arrays, sizes, strict=True)]
     inputs, outputs = given[: len(function.inputs)], given[len(function.inputs) :]
-    outer, workers = Block(), min(function.workers, _MOST_WORKERS)
-    body = Block() if "block" in function.families else outer
+    outer = Block()
+    body, workers = (Block(), min(function.workers, _MOST_WORKERS)) if "block" in function.families else (outer, 0)
     rows = {
         place: math.prod(a.shape)
         for place, a in zip(given, arrays, strict=True)
