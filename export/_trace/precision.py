@@ -1,17 +1,19 @@
-"""The warning for float32 inside a float64 program. JAX's own answer shares that loss, so no check vector sees it."""
+"""float32 inside a float64 program. JAX's own answer shares that loss, so no check vector sees it."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from pinnion.export.program.jaxprs import nested
 from pinnion.runtime.format.slots import TRAINING_ONLY
 
-from .tracing import TracedProgram
+from .tracing import Traced, TracedProgram
 
 _SINGLE, _DOUBLE = ("float32", "complex64"), ("float64", "complex128")
 
@@ -38,6 +40,19 @@ def warn_of_single_precision(traced: TracedProgram) -> None:
             "Make it with NumPy in float64, or inside `with jax.enable_x64():`.",
             stacklevel=4,
         )
+
+
+def narrowed_outputs(traced: Traced) -> set[str]:
+    """Those that are made from an array which the function itself rounds from float64 to float32."""
+
+    def narrows(jaxpr: Jaxpr) -> bool:
+        casts = (e for inner, _ in nested(jaxpr) for e in inner.eqns if e.primitive.name == "convert_element_type")
+        pairs: Iterator[Any] = ((cast.invars[0].aval, cast.outvars[0].aval) for cast in casts)
+        return any(a.ndim and not a.weak_type and str(a.dtype) in _DOUBLE and str(b.dtype) in _SINGLE for a, b in pairs)
+
+    jaxpr, outputs = traced.jaxpr.jaxpr, traced.function.outputs
+    suspects = outputs if narrows(jaxpr) else ()
+    return {slot for slot in suspects if narrows(dce_jaxpr(jaxpr, [slot == each for each in outputs])[0])}
 
 
 def _constants(jaxpr: ClosedJaxpr) -> Iterator[np.ndarray]:

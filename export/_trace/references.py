@@ -29,6 +29,7 @@ from pinnion.runtime.format.slots import OPTIMIZER, PARAMS, input_slot, parse_sl
 
 from . import samples
 from .decisions import Decisions, Reached
+from .precision import narrowed_outputs
 from .search import Results, Search
 from .tracing import TracedProgram
 
@@ -62,6 +63,7 @@ class _Answers:
         self._traced, self._state = traced, state
         self._compiled: dict[str, Any] = {}
         self._decisions: dict[str, Decisions] = {}  # by stage, of those whose inputs are searched for
+        self._narrowed = functools.cache(lambda stage: narrowed_outputs(traced.references[stage]))
         self._random = np.random.default_rng(0)
         self._lost: dict[str, int] = {}  # by function, how many answers of its first vector are not finite
         self._warned: set[str] = set()
@@ -212,7 +214,8 @@ class _Answers:
         return answers, functools.cache(functools.partial(self._tolerances, entry, stages, dict(slots), dict(answers)))
 
     def _tolerances(self, entry: Entry, stages: Sequence[Stage], slots: Slots, answers: Results) -> dict[str, float]:
-        tolerances = {slot: rounding(answer) for slot, answer in answers.items()}
+        single = {slot for stage in stages for slot in self._narrowed(stage.name)}
+        tolerances = {slot: rounding(answer, slot in single) for slot, answer in answers.items()}
         used = {slot for stage in stages for slot in self._traced.references[stage.name].function.inputs}
         for _ in range(2):
             moved = self._run(entry, stages, {slot: self._nudged(slots[slot]) for slot in slots if slot in used})

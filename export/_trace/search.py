@@ -88,7 +88,8 @@ class Search:
             if other is not None:
                 with np.errstate(all="ignore"):
                     varies &= ~(abs(other[name].reshape(table.shape) - table.astype(float)) <= allowed[name])
-            varied |= {name} if varies.any() else set()
+            switches = table.dtype.kind != "f" and (table != table[0]).any()  # `moved` keeps each input's sign
+            varied |= {name} if varies.any() or switches else set()
             numbers |= {(name, column) for column in np.flatnonzero(~np.isnan(table).all(0)).tolist()}
             lively |= {(name, column) for column in np.flatnonzero(varies.mean(0) > 0.25).tolist()}
         needed = (sides and telling) or varied & self._same or (self._kept and numbers & self._nan)

@@ -49,9 +49,7 @@ def kernel(folder: Path, session: Session, entry: str) -> Any:
             "targets, in export.build or with `pinnion rebuild`."
         )
     if importlib.util.find_spec("numba") is None:
-        raise PinnionError(
-            "kernel() needs Numba, which is not installed. Install it with: pip install 'pinnion[numba]'"
-        )
+        raise PinnionError("kernel() needs Numba, which is not installed. Install it with: pip install numba")
     from . import wrapper
 
     with session.changing:

@@ -80,9 +80,9 @@ def magnitude(array: np.ndarray) -> float:
     return float(np.abs(array[np.isfinite(array)]).max(initial=0))
 
 
-def rounding(answer: np.ndarray) -> float:
-    """How far rounding alone may move an answer."""
+def rounding(answer: np.ndarray, is_single: bool = False) -> float:
+    """How far rounding alone may move an answer. One that `is_single` has no more than float32's digits."""
     if answer.dtype.kind != "f":
         return 0.0
-    limits = np.finfo(answer.dtype)  # below `tiny`, a device may flush to zero
-    return _ROUNDINGS[answer.dtype.name] * float(limits.eps) * magnitude(answer) + float(limits.tiny)
+    limits = np.finfo(min(answer.dtype, np.dtype("f4")) if is_single else answer.dtype)  # a device may flush `tiny`
+    return _ROUNDINGS[limits.dtype.name] * float(limits.eps) * magnitude(answer) + float(limits.tiny)

@@ -165,6 +165,22 @@ def test_the_answers_are_those_of_jax_where_a_complex_function_overflows():
     np.testing.assert_allclose(first["value/y"], model(first["input/x"]), 1e-6)
 
 
+def test_only_what_passes_through_float32_is_allowed_its_rounding(build):
+    def model(x):
+        return {"narrowed": jax.jit(jnp.tanh)(x.astype("float32")).astype("float64"), "whole": jnp.tanh(x)}
+
+    program, x = export.inference(model, {"x": export.rows(40, dtype="float64")}), np.linspace(-2, 2, 40)[None]
+    narrowed, whole = vectors(program)[0][0]["tolerances"]
+    assert 1e-7 < narrowed < 1e-4 and whole < 1e-11
+    np.testing.assert_allclose(runtime.load(build(program, targets=["cpu:host"]))(x)["narrowed"], np.tanh(x), 1e-6)
+
+
+@pytest.mark.parametrize("model", [lambda x: x > 0, lambda x: (x > 0).astype("int32")])
+def test_a_threshold_at_zero_is_not_reported(model):
+    found, warned = vectors(export.inference(model, X))
+    assert not warned and set(np.concatenate([vector["value/y"] for vector in found]).ravel()) == {0, 1}
+
+
 def test_no_finite_answer_is_reported():
     def model(x):
         return {"fine": x, "narrow": jnp.sqrt(1 - (x - 4321) ** 2)}

@@ -192,7 +192,7 @@ def test_bad_files_are_named_in_silence(tmp_path, capfd):
 
 def test_the_extra_is_needed_only_for_a_mesh(monkeypatch):
     monkeypatch.setitem(sys.modules, "meshio", None)
-    with pytest.raises(PinnionError, match=r"pip install 'pinnion\[mesh\]'"):
+    with pytest.raises(PinnionError, match=r"pip install '\.\[mesh\]'"):
         Mesh(FIXTURES / "layers.msh")
 
 

@@ -187,7 +187,7 @@ def test_a_failed_write_says_why_and_keeps_the_old_file(tmp_path, monkeypatch):
     monkeypatch.setattr(meshio.Mesh, "write", full)
     refused(old, "No space left", t=0)
     monkeypatch.setitem(sys.modules, "meshio", None)
-    refused(old, r"pip install 'pinnion\[mesh\]'", t=0)
+    refused(old, r"pip install '\.\[mesh\]'", t=0)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 

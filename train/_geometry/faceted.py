@@ -24,7 +24,9 @@ def extra(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise PinnionError(f"Mesh needs meshio and libigl ({error}). Run: pip install 'pinnion[mesh]'") from None
+        raise PinnionError(
+            f"Mesh needs meshio and libigl ({error}). In pinnion's checkout, run: pip install '.[mesh]'"
+        ) from None
 
 
 def detailed(points: np.ndarray, numbers: np.ndarray) -> Simplices:

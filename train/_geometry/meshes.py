@@ -50,7 +50,7 @@ class Mesh(_Meshed):
     """A mesh in 2-D or 3-D, or the inside of a closed surface, from a file that meshio reads.
 
     The file's groups name its boundaries and regions; a group with only a number has that as its name, such as "7".
-    `name` names its whole boundary and its whole inside. It needs `pip install 'pinnion[mesh]'`.
+    `name` names its whole boundary and its whole inside. It needs the `mesh` extra.
     """
 
     def __init__(self, path: str | os.PathLike[str], *, name: str | None = None) -> None:

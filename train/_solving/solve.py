@@ -53,7 +53,7 @@ def solve(
         tolerance: the relative L2 error to aim for. By default it aims for 1e-6, and warns above 1e-3.
         march: a coordinate along which to solve in slabs. None chooses, and False forbids.
         start: the solution of a similar problem, to set out from.
-        threads: on the CPU. By default, one for each core that this process may use.
+        threads: the most to use on the CPU. By default, one for each core that this process may use.
         callback: `callback(step, losses)` runs `every` so many steps and after the last. It stops by returning true.
     """
     every = count(every, "`every`")

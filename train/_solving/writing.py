@@ -36,7 +36,9 @@ def write(
     try:
         meshio = importlib.import_module("meshio")
     except ImportError:
-        raise PinnionError("Writing a solution needs meshio. Run: pip install 'pinnion[mesh]'") from None
+        raise PinnionError(
+            "Writing a solution needs meshio. In pinnion's checkout, run: pip install '.[mesh]'"
+        ) from None
 
     box = holding(problem, box, held)
     free = np.flatnonzero(np.ptp(box, axis=1))

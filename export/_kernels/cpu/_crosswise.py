@@ -11,10 +11,10 @@ from pinnion.export._kernels.writer import Position, Writer
 SHUFFLE_BYTES = 16  # within these, a shuffle is quick on any processor
 
 
-def transposed(nodes: Iterable[Node], counters: Iterable[str], along: str) -> tuple[Load, str] | None:
+def transposed(nodes: Iterable[Node], counters: Iterable[str], along: str, lanes: int) -> tuple[Load, str] | None:
     """A load that would be gathered along the vectors, and the counter along which its elements are neighbours."""
-    loads = [node for node in nodes if isinstance(node, Load) and BYTES[node.type] >= 4 and not node.address.nodes]
-    gathered = [load for load in loads if (load.address.stride(along) or 0) > 1]
+    loads = [node for node in nodes if isinstance(node, Load) and BYTES[node.type] * min(lanes, 4) >= SHUFFLE_BYTES]
+    gathered = [load for load in loads if not load.address.nodes and (load.address.stride(along) or 0) > 1]
     return next(((load, name) for name in counters for load in gathered if load.address.stride(name) == 1), None)
 
 

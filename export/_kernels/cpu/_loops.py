@@ -79,7 +79,7 @@ class Loops:
         load, across, group = None, "", 1
         if work > _LONGEST_EPILOGUE and length >= 2 * lanes:  # several vectors at a time hide a long chain's latency
             lanes *= 4 if length >= 4 * lanes and nest.results >= _WORTH_MORE_CODE else 2
-        elif nest.results >= _WORTH_TURNING and not nest.in_place and (found := transposed(nodes, sizes, along)):
+        elif nest.results >= _WORTH_TURNING and not nest.in_place and (found := transposed(nodes, sizes, along, lanes)):
             (load, across), group = found, SHUFFLE_BYTES // BYTES[found[0].type]
         breadth = sizes.pop(across, 1)
         for counters in self.out.loops(sizes):

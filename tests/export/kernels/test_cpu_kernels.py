@@ -107,6 +107,7 @@ def test_transpositions(cpu):
         "whole vectors": (jnp.transpose, normal((64, 48))),
         "odd sizes": (lambda x, y: (x.T * y + 1, y < x.T), normal((53, 47), (47, 53))),
         "doubles": (lambda x: (x + x.T, x.T.astype("float32")), normal((47, 47), dtype="float64")),
+        "widened": (lambda x, y: x.T * y, [*normal((50, 48)), *normal((48, 50), dtype="float64")]),
         "channels": (lambda x: (x.transpose(0, 2, 1), x[:, ::2].T), normal((5, 301, 3))),
         "whole numbers": (lambda x: x.T[::-1] * 3, [np.arange(2310, dtype="int32").reshape(33, 70)]),
     }

@@ -152,5 +152,5 @@ def test_what_is_missing_is_named(artifact, build, monkeypatch):
             build(export.inference(model, {"x": export.rows(3)}, variables=VARIABLES), "closure", ["cpu:host"])
         ).kernel()
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(PinnionError, match=r"pinnion\[numba\]"):
+    with pytest.raises(PinnionError, match="pip install numba"):
         net.kernel()
