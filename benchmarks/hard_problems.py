@@ -218,7 +218,7 @@ def far_guess():
     return Case(problem, scattered(exact, (0, 2000)), None)
 
 
-def square_well():
+def unscaled_well():
     energy = sp.Symbol("E")
     problem = train.Problem([u(x).diff(x, 2) / 2 + energy * u(x)], [u(0), u(1)], {x: (0, 1)}, unknowns={energy: 4.0})
     return Case(problem, None, None)
@@ -248,7 +248,7 @@ REPORTED = {
     "blasius": lambda: blasius(10, 1e-6),
     "blasius_far": lambda: blasius(100, None),
     "far_guess": far_guess,
-    "square_well": square_well,
+    "unscaled_well": unscaled_well,
     "no_conditions": no_conditions,
 }
 
