@@ -25,7 +25,7 @@ from pinnion.export.program.stages import Program
 from pinnion.runtime import PinnionError
 from pinnion.runtime.format import checkpoint
 from pinnion.runtime.format.artifact import check_files, read_manifest, write_manifest
-from pinnion.runtime.format.manifest import CHECKS, FAMILIES, FORMAT, STATE, Family, Manifest, Stage
+from pinnion.runtime.format.manifest import CHECKS, FAMILIES, FORMAT, STATE, Family, Manifest
 from pinnion.runtime.support.errors import FailedCheck
 from pinnion.runtime.support.garbage import seldom_collected
 from pinnion.runtime.support.processor import allowed_cores
@@ -163,22 +163,18 @@ def _compile(
     }
     finished: list[Compiled] = []
 
-    def request(target: Target) -> Request:
-        is_spare = target not in targets and all(each.family == "gpu" for each in targets)
-        return Request(job.folder, _with_one_tile(job.manifest) if is_spare else job.manifest, reasons[target])
-
     def finish(target: Target, compiled: Compiled) -> None:
-        own = request(target)._replace(earlier=tuple(finished))
-        target.check(own, compiled)
+        request = job._replace(why_iree=reasons[target], earlier=tuple(finished))
+        target.check(request, compiled)
         if target in targets:
-            built = dataclasses.replace(target.write(own, compiled), why_iree=own.why_iree)
+            built = dataclasses.replace(target.write(request, compiled), why_iree=request.why_iree)
             finished.append(compiled._replace(built=built))
 
     def without_our_kernels(target: Target, error: PinnionError) -> None:
         what = "a check" if isinstance(error, FailedCheck) else "to compile"
         reasons[target] = f"pinnion's kernels failed {what}"
         progress.update(f"compiling for {target.name} again, with IREE's kernels", now=True)
-        finish(target, target.compile(request(target)))
+        finish(target, target.compile(job._replace(why_iree=reasons[target])))
         warnings.warn(
             f"On {target.name}, {reasons[target]}, so it has IREE's, which are slower. Please report this: "
             + str(error).partition("\n")[0],
@@ -187,7 +183,7 @@ def _compile(
 
     pool = ThreadPoolExecutor(allowed_cores())
     try:
-        futures = {target: pool.submit(target.compile, request(target)) for target in checked}
+        futures = {target: pool.submit(target.compile, job._replace(why_iree=reasons[target])) for target in checked}
         if allowed_cores() == 1:  # taking turns, they would only empty each other's caches
             wait(futures.values())
         job = job._replace(manifest=_with_checksums(job.folder, with_checks()))
@@ -216,17 +212,6 @@ def _compile(
     write_manifest(job.folder, _with_checksums(job.folder, manifest))
     progress.update("done")
     return finished
-
-
-def _with_one_tile(manifest: Manifest) -> Manifest:
-    """For a CPU's module that only stands for a GPU's in the checks. A map's other tiles differ only in their rows."""
-
-    def one(stage: Stage) -> Stage:
-        own = [function for function in stage.functions if "cpu" in function.families]
-        return dataclasses.replace(stage, functions=(own[:2][-1],)) if stage.kind == "map" else stage
-
-    entries = {name: dataclasses.replace(e, stages=tuple(map(one, e.stages))) for name, e in manifest.entries.items()}
-    return dataclasses.replace(manifest, entries=entries)
 
 
 def _are_own(kernels: str) -> bool:
