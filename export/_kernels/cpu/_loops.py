@@ -7,7 +7,7 @@ the shape of the tile, and a row's outputs are the same in a batch of any size.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from pinnion.export._kernels.expressions import (
@@ -35,6 +35,7 @@ _LONGEST_EPILOGUE = 16  # operations; more are not worth a copy for each registe
 _WORTH_MORE_CODE, _WORTH_TURNING = 16384, 2048  # elements
 _LONGEST_SUM = 4096  # terms; only beyond this can the order of a sum depend on how many there are beside it
 _PARTS = 32
+_UNROLLED = 64  # multiplications of vectors
 _SLOW = ("math.", "arith.divf")
 
 
@@ -290,7 +291,7 @@ class _Reduction:
                     for at in terms:
                         sums[number] = self._add_term(sums[number], at)
             ranges[self.depth_counter] = Affine(self.depth - self.depth % count), depths[1]
-        for counters in self._folds(ranges, sums, types):
+        for counters in self._terms(ranges, sums, types):
             sums[:] = [self._add_term(total, cell.at(counters)) for total, cell in zip(sums, cells, strict=True)]
         for cell, total in zip(cells, sums, strict=True):
             self.loops.finish(stores, cell.giving({reduce: total}))
@@ -302,6 +303,15 @@ class _Reduction:
             return out.vector(reduce.update, at)
         left, right = (out.vector(factor, at) for factor in reduce.factors)
         return out.emit(f"vector.fma {left}, {right}, {total} : {at.vector(reduce.type)}")
+
+    def _terms(
+        self, ranges: Mapping[str, tuple[Affine, Affine]], sums: list[str], types: list[str]
+    ) -> Iterable[dict[str, Affine]]:
+        """One row of a small layer has no loop: with half the instructions, its wait for each sum overlaps other work."""
+        is_small = self.nest.terms * math.ceil(self.columns / self.lanes) <= _UNROLLED
+        if self.reduce.factors and is_small and self.row_count == len(self.inner) == 1 and not self.crosswise:
+            return ({self.depth_counter: Affine(term)} for term in range(self.depth))
+        return self._folds(ranges, sums, types)
 
     def _folds(
         self, ranges: Mapping[str, tuple[Affine, Affine]], sums: list[str], types: list[str]
