@@ -18,6 +18,7 @@ from pinnion.export._compile import compiler, stablehlo
 from pinnion.export._targets.base import ASKED, Compiled, ModuleTarget, Request, Target
 from pinnion.export._targets.registry import expand
 from pinnion.export._trace.bookkeeping import with_bookkeeping
+from pinnion.export._trace.packing import with_packing
 from pinnion.export._trace.precision import warn_of_single_precision
 from pinnion.export._trace.references import check_vectors
 from pinnion.export._trace.tracing import trace
@@ -115,7 +116,7 @@ def _build(
     with Progress(f"exporting {name}") as progress, seldom_collected():
         progress.update("tracing")
         program = with_bookkeeping(program)
-        traced = trace(program, name, families)
+        traced = with_packing(trace(program, name, families))
         warn_of_single_precision(traced)
         key = reuse.key_of(traced, targets) if reuses else ""
         with staged(folder, lambda _: require_replaceable(folder, overwrite)) as new:

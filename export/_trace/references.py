@@ -153,7 +153,7 @@ class _Answers:
 
     def _stages(self, entry: Entry, slots: Slots) -> Slots:
         """Records a vector for each function, and gives the slots after the last stage."""
-        for stage in entry.stages:
+        for stage in entry.all_stages:
             known: dict[int, tuple[Slots, Tolerances]] = {}
             for function in stage.functions:
                 slots[WORK] = self._work(stage, function)

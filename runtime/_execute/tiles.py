@@ -38,6 +38,8 @@ class Tiles:
         largest = self._functions[-1].rows
         self._overhead = largest * min(largest, 2048) // 16384 if self._device.is_cpu else largest
         self._plans: dict[tuple[int, ...], Plan] = {}
+        self._packing = entry.packing if self._device.is_cpu else None
+        self._packed: tuple[State | None, State] = None, {}
         self._row: tuple[int, ...] | None = None  # the shape of a row, if `directly` applies
         self._one_launch: tuple[Any, ...] | None = None  # what `_launch` needs, if it applies
         if len(entry.inputs) == 1 and entry.returns == "array":
@@ -136,8 +138,18 @@ class Tiles:
         if tile is None:
             tile = context.prepared[function.name] = _Prepared(self._device, self._entry, function, context)
         if tile.state is not state:
-            tile.use(state)
+            tile.use(state, self._with_packed(context, state))
         return tile
+
+    def _with_packed(self, context: Context, state: State) -> State:
+        """All tiles and threads share the packed weights of the latest state."""
+        if self._packing is None:
+            return state
+        of, slots = self._packed
+        if of is not state:
+            slots = {**state, **context.call(self._packing.functions[0], state, (0, 1))}
+            self._packed = state, slots
+        return slots
 
     def _run_on_host(
         self,
@@ -180,7 +192,7 @@ class Tiles:
         stop: int,
     ) -> None:
         device, arrays, values = self._device, self._entry.inputs, self._entry.values
-        slots = dict(state)
+        slots = dict(self._with_packed(context, state))
         slots |= {input_slot(k): transfer.whole(device, a, arrays[k]) for k, a in inputs.items() if not arrays[k].rows}
         plan = (
             self._launches(stop, [*inputs.values(), *outputs.values()]) if self._any_rows else self._plan(start, stop)
@@ -231,8 +243,7 @@ class _Prepared:
         self.outputs: list[tuple[str, np.ndarray]] = []
         for slot in self._slots:
             space, name = parse_slot(slot)
-            if space != "state":
-                is_output = space == "value"
+            if (is_output := slot in function.outputs) or space == "input":
                 array = (entry.values if is_output else entry.inputs)[name]
                 view = device.allocate(array, function.rows)
                 stored = device.peek(view, array.stored.full_shape(function.rows), array.stored.dtype)
@@ -243,7 +254,7 @@ class _Prepared:
         self.results = iree.VmVariantList(len(function.outputs))
         self.state: State | None = None
 
-    def use(self, state: State) -> None:
+    def use(self, state: State, slots: State) -> None:
         self.state, self.arguments = state, iree.VmVariantList(len(self._slots))
         for slot in self._slots:
-            self.arguments.push_ref(state[slot] if slot in state else self._staging[slot])
+            self.arguments.push_ref(slots[slot] if slot in slots else self._staging[slot])

@@ -131,7 +131,7 @@ def _check_sense(manifest: Manifest) -> None:
     for name, entry in (*manifest.entries.items(), *tiles):
         if not (entry.stages or entry.tiles):
             raise ValueError(f"'{name}' has no stages")
-        if not all([stage.functions for stage in entry.stages] + [loop.functions for loop in entry.loops]):
+        if not all([stage.functions for stage in entry.all_stages] + [loop.functions for loop in entry.loops]):
             raise ValueError(f"a stage of '{name}' has no function")
         arrays += [*entry.inputs.items(), *entry.outputs.items(), *entry.values.items()]
         if any(stage.every < 1 for stage in entry.stages):

@@ -40,14 +40,14 @@ DTYPES = (
     *("float16", "float32", "float64", "complex64", "complex128"),
 )
 
-Family = Literal["cpu", "gpu", "block"]
+Family = Literal["cpu", "gpu", "block", "inline"]
 """What runs one call of a function: a CPU thread, a whole GPU, or one block of a GPU's threads.
 
 Many "block" calls run side by side in one launch, as many CPU threads would: each takes a tile of a "map" stage, or is
-a worker of a "split" stage.
+a worker of a "split" stage. An "inline" function is only for that target, where the CPU's need `Entry.packing`.
 """
 
-FAMILIES: tuple[Family, ...] = ("cpu", "gpu", "block")
+FAMILIES: tuple[Family, ...] = ("cpu", "gpu", "block", "inline")
 
 Kind = Literal["once", "map", "sum", "split"]
 """How the host runs a stage.
@@ -230,6 +230,11 @@ class Entry:
     loops: tuple[Loop, ...] = ()
     axes: tuple[Axis, ...] = ()
     tiles: tuple[Tile, ...] = ()
+    packing: Stage | None = None  # from the state to values that the CPU's functions read, and that last as long as it
+
+    @property
+    def all_stages(self) -> list[Stage]:
+        return [self.packing, *self.stages] if self.packing else list(self.stages)
 
     @property
     def staged(self) -> list[Entry]:
@@ -301,7 +306,7 @@ class Manifest:
         """The functions in a module for `family`, each once, with an entry point that calls it."""
         found: dict[str, tuple[Entry, Function]] = {}
         for entry in self.staged:
-            groups: list[Stage | Loop] = [*entry.stages, *entry.loops]
+            groups: list[Stage | Loop] = [*entry.all_stages, *entry.loops]
             for group in groups:
                 for function in group.functions:
                     if family in function.families:

@@ -307,7 +307,7 @@ class _Reduction:
     def _terms(
         self, ranges: Mapping[str, tuple[Affine, Affine]], sums: list[str], types: list[str]
     ) -> Iterable[dict[str, Affine]]:
-        """One row of a small layer has no loop: with half the instructions, its wait for each sum overlaps other work."""
+        """One row of a small layer has no loop: with half the instructions, its waits for sums overlap other work."""
         is_small = self.nest.terms * math.ceil(self.columns / self.lanes) <= _UNROLLED
         if self.reduce.factors and is_small and self.row_count == len(self.inner) == 1 and not self.crosswise:
             return ({self.depth_counter: Affine(term)} for term in range(self.depth))

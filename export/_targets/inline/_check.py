@@ -33,7 +33,8 @@ def check(folder: Path, manifest: Manifest, routines: Mapping[str, Routine], lay
         warnings.warn(message, stacklevel=2)
         return
     names = {manifest.entries[name].stages[0].functions[0]: name for name in routines}
-    cases = [(names[case.function], case) for case in checks.cases(folder, manifest, "cpu") if case.function in names]
+    found = (*checks.cases(folder, manifest, "cpu"), *checks.cases(folder, manifest, "inline"))
+    cases = [(names[case.function], case) for case in found if case.function in names]
     with scratch_folder() as scratch:
         (scratch / "check.c").write_text(check_program(manifest, routines))
         calls = (bytes([list(routines).index(name)]) + _given(case, routines[name], layout) for name, case in cases)

@@ -23,7 +23,7 @@ def build(request: Request, cpu: str | None) -> BuiltTarget:
     folder, manifest = request.folder, request.manifest
     target = cpus.named(cpu) if cpu else cpus.own_level()
     name = identifiers.prefix(manifest.name)
-    staged = {f.name for entry in manifest.staged for stage in entry.stages for f in stage.functions}
+    staged = {f.name for entry in manifest.staged for stage in entry.all_stages for f in stage.functions}
     cases = [case for case in checks.cases(folder, manifest, "cpu") if case.function.name in staged]
     firsts = checks.first_of_each(cases)
     tiles = [case for case in firsts if case.entry is manifest.entries.get(QUICK) and case.function.rows]

@@ -86,6 +86,7 @@ class EntryTable:
     parameters: list[int]  # indices in `values`, as is `report`
     report: int | None
     stages: list[Stages]  # the CPU's, and then each GPU target's
+    packing: Callee | None
     writes_state: bool
     value_bytes: int
     gpu_value_bytes: int
@@ -163,7 +164,8 @@ def lay_out(
     """The tables for the CPU's code and then each GPU's. The first state is added to `blob`."""
     names = sorted(manifest.state, key=str.encode)
     states, state_bytes = _place([(name, manifest.state[name]) for name in names], 0)
-    entries = [_entry(manifest.entries[call.label], call, names, codes) for call in calls]
+    kept = sum(aligned(array.nbytes) for entry in manifest.staged for array in _packed(entry).values())
+    entries = [_entry(manifest.entries[call.label], call, names, codes, kept) for call in calls]
     return Tables(
         states=states,
         first_state=[blob.add(to_stored(state[name]).tobytes()) for name in names],
@@ -182,7 +184,7 @@ def checks(code: Code, target: int, tables: Tables, blob: Blob) -> list[Check]:
         for entry in tables.staged
         for _, callees in entry.stages[target]
         for callee in callees
-    }
+    } | {entry.packing.function.name: [] for entry in tables.staged if entry.packing}
 
     def sample(array: np.ndarray) -> Sample:
         start = array[: _period(array)] if target and array.ndim else array
@@ -226,10 +228,19 @@ def checkpoint(states: Sequence[Placed], identity: str, blob: Blob) -> Checkpoin
     return Checkpoint(blob.add(header), len(header), header.index(b"00000000"), order, len(header) + size)
 
 
-def _entry(entry: Entry, call: Procedure, states: list[str], codes: Sequence[Code]) -> EntryTable:
+def _packed(entry: Entry) -> dict[str, Array]:
+    names = [parse_slot(slot).name for slot in entry.packing.functions[0].outputs] if entry.packing else []
+    return {name: entry.values[name] for name in names}
+
+
+def _entry(entry: Entry, call: Procedure, states: list[str], codes: Sequence[Code], kept: int) -> EntryTable:
+    """A handle's values start with the `kept` bytes of packed weights, which no other entry point may write over."""
     # A value is known by its name and by whether it is a result, since an output may be named as an input is.
     arrays = {(name, False): array for name, array in entry.inputs.items()}
-    arrays |= {(name, True): array for name, array in (entry.values or entry.outputs).items()}
+    packed = _packed(entry)
+    arrays |= {(name, True): array for name, array in (entry.values or entry.outputs).items() if name not in packed}
+    named = [(name, array) for (name, _), array in arrays.items()]
+    arrays |= {(name, True): array for name, array in packed.items()}
     keys = list(arrays)
     carriers = {(parameter.value, parameter.output): i for i, parameter in enumerate(call.parameters)}
 
@@ -271,10 +282,10 @@ def _entry(entry: Entry, call: Procedure, states: list[str], codes: Sequence[Cod
         ),
         default=0,
     )
-    named = [(name, array) for (name, _), array in arrays.items()]
-    values, size = _place(named, max((c.function.rows for c in callees), default=0))
+    values, size = _place(named, max((c.function.rows for c in callees), default=0), kept)
     on_a_gpu, gpu_size = _place(named, gpu_rows)
     values = [replace(value, gpu_offset=other.offset) for value, other in zip(values, on_a_gpu, strict=True)]
+    values += _place(packed.items(), 0)[0]
     parameters = [keys.index(key) for key in carriers]
     report = keys.index((REPORT, True)) if entry.returns == "report" else None
     if report is not None and call.reports:  # the losses are the report without its last number
@@ -283,15 +294,16 @@ def _entry(entry: Entry, call: Procedure, states: list[str], codes: Sequence[Cod
         parameters[-1] = len(values)
         values.append(losses)
     writes_state = any(place == "IN_STATE" for callee in callees for place, _, _ in callee.outputs)
-    tiles = [(t, _entry(t.entry, procedure(call.name, call.label, t.entry), states, codes)) for t in entry.tiles]
+    tiles = [(t, _entry(t.entry, procedure(call.name, call.label, t.entry), states, codes, kept)) for t in entry.tiles]
+    packing = callee(entry.packing, entry.packing.functions[0], codes[0]) if entry.packing else None
     return EntryTable(
-        call, values, parameters, report, stages, writes_state, size, gpu_size, gpu_rows, entry.axes, tiles
+        call, values, parameters, report, stages, packing, writes_state, size, gpu_size, gpu_rows, entry.axes, tiles
     )
 
 
-def _place(arrays: Iterable[tuple[str, Array]], rows: int) -> tuple[list[Placed], int]:
-    """Arrays one after another, each aligned, and the bytes that they take."""
-    placed, offset = [], 0
+def _place(arrays: Iterable[tuple[str, Array]], rows: int, start: int = 0) -> tuple[list[Placed], int]:
+    """Arrays one after another, each aligned, and where they end."""
+    placed, offset = [], start
     for name, array in arrays:
         stored = array.stored
         count, pairs = math.prod(stored.shape), array.dtype.startswith("complex")

@@ -240,10 +240,19 @@ static int finish_step(call *c, int64_t step)
     return judge(c, report, step);
 }
 
+static inline bool must_pack(const handle *net, const entry *e)
+{
+    return e->packing && !on_gpu(net) && net->packed != net->version + 1;
+}
+
 static inline int run_stages(call *c)
 {
     const entry *e = c->entry;
     handle *net = c->net;
+    if (must_pack(net, e)) {
+        if (run_once(c, e->packing)) return fail(net, KERNEL, "%s: %s", e->name, describe(KERNEL));
+        net->packed = net->version + 1;
+    }
     for (int i = 0; i < e->parameter_count; i++) {
         const parameter *p = &e->parameters[i];
         if (p->output || p->value->rows) continue;

@@ -85,6 +85,7 @@ typedef struct entry {
     const parameter *parameters;
     int stage_count;
     const stage *stages[1 + GPU_TARGETS]; /* the CPU's, and then each GPU target's */
+    const function *packing;              /* for the CPU's stages, from the state alone */
     int64_t gpu_rows;                     /* how many rows a GPU's values hold */
     const array *report; /* for a training step: the losses, then the count of good steps */
     const char *const *report_names;
@@ -150,6 +151,7 @@ typedef struct {
     int target; /* 0 for the CPU, and else 1 + its index in `gpu_targets` */
     store *state;
     uint64_t version; /* the state's, when the call in progress began */
+    uint64_t packed;  /* one more than the version of the state whose packed weights are among the values */
     char *values; /* the inputs, outputs and sums of the call in progress */
     char *work;
     char *pending[STATES + 1]; /* the state, with the changes of the call in progress */

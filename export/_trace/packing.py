@@ -1,0 +1,98 @@
+"""Takes the rearranging of weights out of the CPU's `predict`, into a function that runs when the state has changed.
+
+PyTorch's layers transpose their weights, and its recurrent ones reorder their gates. For one row of a dense network,
+that is half of a call. Only operations that move numbers are taken out, so no bit of an answer changes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from pinnion.export.program.jaxprs import fingerprint
+from pinnion.runtime.format.manifest import Array, Function, Stage
+from pinnion.runtime.format.slots import HIDDEN, state_slot, value_slot
+
+from .tracing import Traced, TracedProgram
+
+_ENTRY, _NAME = "predict", "pack"
+_COPIES = ("transpose", "concatenate", "stack", "rev")
+_VIEWS = ("broadcast_in_dim", "reshape", "slice", "split", "squeeze")
+_MOST_BYTES = 1 << 24  # each handle in C has its own copy, and beyond the caches a call waits for memory anyway
+
+
+def with_packing(traced: TracedProgram) -> TracedProgram:
+    """The same, if there is nothing to take out."""
+    manifest = traced.manifest
+    entry = manifest.entries.get(_ENTRY)
+    if not entry or [stage.kind for stage in entry.stages] != ["map"]:
+        return traced
+    (stage,) = entry.stages
+    tiles = [traced.functions[function.name] for function in stage.functions if "cpu" in function.families]
+    (pack, *others), rests = zip(*map(_split, tiles), strict=True)
+    room = min(_MOST_BYTES, sum(array.nbytes for array in manifest.state.values()))
+    fits = 0 < sum(array.nbytes for array in pack.values.values()) <= room
+    if not fits or any(_digest(other) != _digest(pack) for other in others):
+        return traced
+
+    functions = {each.function.name: each for each in (*traced.functions.values(), *rests, pack)}
+    for whole in tiles:
+        families = tuple(family for family in whole.function.families if family != "cpu")
+        families += ("inline",) if whole is tiles[0] else ()
+        functions[whole.function.name] = replace(whole, function=replace(whole.function, families=families))
+    variants = [functions[f.name].function for f in (*stage.functions, *(rest.function for rest in rests))]
+    variants.sort(key=lambda function: ("block" in function.families, function.rows))
+    entry = replace(
+        entry,
+        stages=(replace(stage, functions=tuple(function for function in variants if function.families)),),
+        values=entry.values | pack.values,
+        packing=Stage(_NAME, "once", (pack.function,)),
+    )
+    return TracedProgram(
+        replace(manifest, entries=manifest.entries | {_ENTRY: entry}),
+        {name: each for name, each in functions.items() if each.function.families},
+        traced.references | {_NAME: pack},
+    )
+
+
+def _digest(traced: Traced) -> str:
+    return fingerprint(traced.function.inputs, traced.jaxpr)
+
+
+def _split(whole: Traced) -> tuple[Traced, Traced]:
+    """The copies that it makes of the state, and the rest of it, which takes those too."""
+    jaxpr, slots = whole.jaxpr.jaxpr, whole.function.inputs
+    taken = _copies(jaxpr, {v for v, slot in zip(jaxpr.invars, slots, strict=True) if slot.startswith(state_slot(""))})
+    first = [equation for at, equation in enumerate(jaxpr.eqns) if at in taken]
+    later = [equation for at, equation in enumerate(jaxpr.eqns) if at not in taken]
+    needed = {id(atom) for atom in (*jaxpr.outvars, *(atom for equation in later for atom in equation.invars))}
+    packed = [variable for equation in first for variable in equation.outvars if id(variable) in needed]
+    values = {f"{HIDDEN}{n}": Array(v.aval.shape, v.aval.dtype.name) for n, v in enumerate(packed)}  # type: ignore[attr-defined]
+    handed = tuple(map(value_slot, values))
+
+    def part(function: Function, jaxpr: Jaxpr, slots: Sequence[str], values: dict[str, Array]) -> Traced:
+        live, used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+        inputs = tuple(slot for slot, is_used in zip(slots, used, strict=True) if is_used)
+        return Traced(replace(function, inputs=inputs), ClosedJaxpr(live, whole.jaxpr.consts), values)
+
+    rest = replace(whole.function, name=f"{whole.function.name}_packed", families=("cpu",))
+    return (
+        part(Function(_NAME, (), handed, ("cpu",)), jaxpr.replace(eqns=first, outvars=packed), slots, values),
+        part(rest, jaxpr.replace(eqns=later, invars=[*jaxpr.invars, *packed]), (*slots, *handed), whole.values),
+    )
+
+
+def _copies(jaxpr: Jaxpr, state: set[Var]) -> set[int]:
+    """The numbers of the equations that copy only the state, and of those that lead to them."""
+    sources: dict[Var, set[int]] = {variable: set() for variable in state}
+    taken = set[int]()
+    for at, equation in enumerate(jaxpr.eqns):
+        name = equation.primitive.name
+        if name in _COPIES + _VIEWS and all(not isinstance(v, Literal) and v in sources for v in equation.invars):
+            own = {at}.union(*(sources[variable] for variable in equation.invars))  # type: ignore[index]
+            sources |= dict.fromkeys(equation.outvars, own)
+            taken |= own if name in _COPIES else set()
+    return taken
