@@ -70,7 +70,7 @@ def _split(whole: Traced) -> tuple[Traced, Traced]:
     later = [equation for at, equation in enumerate(jaxpr.eqns) if at not in taken]
     needed = {id(atom) for atom in (*jaxpr.outvars, *(atom for equation in later for atom in equation.invars))}
     packed = [variable for equation in first for variable in equation.outvars if id(variable) in needed]
-    values = {f"{HIDDEN}{n}": Array(v.aval.shape, v.aval.dtype.name) for n, v in enumerate(packed)}  # type: ignore[attr-defined]
+    values = {f"{HIDDEN}{n}": Array(v.aval.shape, v.aval.dtype.name) for n, v in enumerate(packed)}
     handed = tuple(map(value_slot, values))
 
     def part(function: Function, jaxpr: Jaxpr, slots: Sequence[str], values: dict[str, Array]) -> Traced:

@@ -177,7 +177,7 @@ def lay_out(
 
 def checks(code: Code, target: int, tables: Tables, blob: Blob) -> list[Check]:
     """The self-test of the CPU, which is `target` 0, or of a GPU. Its arrays are added to `blob`."""
-    storage = {
+    storage: dict[str, list[int]] = {
         callee.function.name: [
             entry.values[index].offset for _, index, _ in callee.inputs[len(callee.function.inputs) :]
         ]
