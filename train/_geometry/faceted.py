@@ -20,13 +20,11 @@ from pinnion.train._geometry.topology import components, neighbours
 MOST_FACETS = 20_000  # of a region that a program tests its points against
 
 
-def extra(module: str) -> Any:
+def extra(module: str, need: str = "Mesh needs meshio and libigl") -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise PinnionError(
-            f"Mesh needs meshio and libigl ({error}). In pinnion's checkout, run: pip install '.[mesh]'"
-        ) from None
+        raise PinnionError(f"{need} ({error}). In pinnion's checkout, run: pip install '.[mesh]'") from None
 
 
 def detailed(points: np.ndarray, numbers: np.ndarray) -> Simplices:

@@ -184,6 +184,7 @@ def bits(key: jax.Array, streams: Sequence[Any], shape: tuple[int, ...]) -> jax.
     return _mix(_mix(jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape) + key) ^ key)
 
 
+@functools.partial(jax.jit, inline=True)  # traced once for each shape
 def _mix(x: jax.Array) -> jax.Array:
     """The finaliser of MurmurHash3."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import html
-import importlib
 import os
 import tempfile
 from collections.abc import Mapping
@@ -16,6 +15,7 @@ import numpy as np
 from pinnion.runtime import PinnionError
 from pinnion.runtime.plot import AtPoints
 from pinnion.runtime.support.files import write_atomically
+from pinnion.train._geometry.faceted import extra
 from pinnion.train._problems.regions import System
 from pinnion.train._problems.slicing import holding, limits
 
@@ -33,12 +33,7 @@ def write(
 ) -> Path:
     if not isinstance(path, str | os.PathLike) or (suffix := Path(path).suffix.lower()) not in (".vtu", ".vtk"):
         raise PinnionError(f"Cannot write {path}: give the name of a file that ends in .vtu, or in .vtk.")
-    try:
-        meshio = importlib.import_module("meshio")
-    except ImportError:
-        raise PinnionError(
-            "Writing a solution needs meshio. In pinnion's checkout, run: pip install '.[mesh]'"
-        ) from None
+    meshio = extra("meshio", "Writing a solution needs meshio")
 
     box = holding(problem, box, held)
     free = np.flatnonzero(np.ptp(box, axis=1))
