@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -26,8 +27,10 @@ def _saturated(x: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def product(primitive: Any, *operands: Array, **params: Any) -> Array:
-    """IREE takes operands that it must widen as signed, and adds Booleans modulo 2."""
+    """IREE takes operands that it must widen as signed, adds Booleans modulo 2, and crashes on an empty sum."""
     dtype = np.dtype(params["preferred_element_type"] or operands[0].dtype)
+    if not all(x.size for x in operands):
+        return jnp.zeros(jax.eval_shape(partial(primitive.bind, **params), *operands).shape, dtype)
     if dtype.kind == "b":
         return product(primitive, *operands, **{**params, "preferred_element_type": np.dtype(np.int32)}) != 0
     return primitive.bind(*(x.astype(dtype) if x.dtype.kind in "ub" else x for x in operands), **params)

@@ -180,6 +180,13 @@ def test_the_line_search_of_optax_lbfgs(device):
     np.testing.assert_allclose(call(minimum, [np.zeros(4)], device)[""], 1, rtol=1e-6)
 
 
+def test_a_product_over_an_empty_axis_is_zero(device):
+    def products(x, w):
+        return x[:, :0] @ w[:0] + x @ w, (x[:, :0] > 0) @ (w[:0] > 0), (1j * x[:, :0]) @ w[:0]
+
+    assert_as_jax(products, normal(5, 4), normal(4, 3), device=device, roundings=8)
+
+
 def test_random_numbers_have_the_bits_of_jax(device):
     def draws(key):
         keys = jax.random.split(jax.random.wrap_key_data(key), 3)[::-1]
