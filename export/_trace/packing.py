@@ -21,7 +21,7 @@ from .tracing import Traced, TracedProgram
 _ENTRY, _NAME = "predict", "pack"
 _COPIES = ("transpose", "concatenate", "stack", "rev")
 _VIEWS = ("broadcast_in_dim", "reshape", "slice", "split", "squeeze")
-_MOST_BYTES = 1 << 24  # each handle in C has its own copy, and beyond the caches a call waits for memory anyway
+_MOST_BYTES = 1 << 21  # each handle in C takes twice this, and beyond a core's own cache a call waits for memory anyway
 
 
 def with_packing(traced: TracedProgram) -> TracedProgram:
@@ -44,7 +44,7 @@ def with_packing(traced: TracedProgram) -> TracedProgram:
         families += ("inline",) if whole is tiles[0] else ()
         functions[whole.function.name] = replace(whole, function=replace(whole.function, families=families))
     variants = [functions[f.name].function for f in (*stage.functions, *(rest.function for rest in rests))]
-    variants.sort(key=lambda function: ("block" in function.families, function.rows))
+    variants.sort(key=lambda f: ("block" in f.families, f.rows, "inline" not in f.families))  # inline takes the first
     entry = replace(
         entry,
         stages=(replace(stage, functions=tuple(function for function in variants if function.families)),),

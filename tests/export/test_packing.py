@@ -27,6 +27,14 @@ class Crossed(nnx.Module):
         return forward(jnp, self.first[...], self.last[...], x)
 
 
+class Transposed(nnx.Module):
+    def __init__(self, width):
+        self.kernel = nnx.Param(np.ones((width, width), "float32"))
+
+    def __call__(self, x):
+        return x @ self.kernel[...].T
+
+
 def forward(xp, first, last, x):
     return xp.tanh(x @ xp.concatenate([first[4:], first[:4]]).T + first[:, 0]) @ last.T
 
@@ -55,6 +63,7 @@ def test_only_copies_of_the_state_that_take_no_more_room_than_it_are_packed():
             return x @ jnp.concatenate([self.first[...]] * 3).T
 
     assert packed(Crossed(), 5)
+    assert packed(Transposed(512), 512) and not packed(Transposed(1024), 1024)  # each handle in C has a copy
     assert not packed(network(), 5)
     assert not packed(Repeated(), 5)
     assert not packed(lambda x: x.T.T[:, ::-1], 5)

@@ -240,7 +240,7 @@ def _entry(entry: Entry, call: Procedure, states: list[str], codes: Sequence[Cod
     packed = _packed(entry)
     arrays |= {(name, True): array for name, array in (entry.values or entry.outputs).items() if name not in packed}
     named = [(name, array) for (name, _), array in arrays.items()]
-    arrays |= {(name, True): array for name, array in packed.items()}
+    arrays |= {(name, True): array for name, array in packed.items()}  # last in `keys`, as in `values`
     keys = list(arrays)
     carriers = {(parameter.value, parameter.output): i for i, parameter in enumerate(call.parameters)}
 
