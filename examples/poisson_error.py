@@ -1,4 +1,4 @@
-"""The error of a trained Poisson artifact against the exact solution: the last step of `make demo`.
+"""The error of a trained Poisson artifact against the exact solution, as `make demo` prints it.
 
     python examples/poisson_error.py artifacts/poisson [DEVICE]
 

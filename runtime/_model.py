@@ -257,7 +257,9 @@ class Model:
                 remedy = "Export it with export.training(..., derivatives=True)"
             elif "backward" in self.manifest.entries and "step" not in self.manifest.entries:
                 remedy = "It has no loss: train it with backward and apply, or give export.training a loss"
-            elif "step" in self.manifest.entries:
+            elif name == "predict":
+                remedy = "For an equation's fields, call the solution, or load the artifact of solution.build"
+            elif "step" in self.manifest.entries and name in ("gradient", "apply"):
                 remedy = "Its step has no halves: use step(comm=...) to train on several ranks"
             has = ", ".join(self.manifest.entries)
             raise PinnionError(f"'{self.manifest.name}' has no entry point '{name}' (it has: {has}). {remedy}.")

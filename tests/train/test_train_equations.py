@@ -42,6 +42,8 @@ def test_a_solution_uses_known_functions_and_float_counts_and_its_losses_follow_
     solution = train.solve(problem, network=train.MLP(8.0, 1.0, fourier=0.0), points=points, device=device, **counts)
     assert solution.losses["loss"] > 1e-3 < solution.held_out["equation"]
     solution.model.fit(100)
+    with pytest.raises(PinnionError, match=r"no entry point 'predict'.*call the solution"):
+        solution.model(np.ones((1, 1)))
     np.testing.assert_allclose(solution(XS), XS * (1 - XS), atol=1e-5)
     assert solution.held_out["equation"] < 1e-6
     assert f"{solution.losses['loss']:.1e}" in repr(solution)
