@@ -14,7 +14,7 @@ from pinnion.runtime.format import checkpoint
 from pinnion.runtime.format.artifact import check_files, read_kernels, read_manifest
 from pinnion.runtime.format.history import unpack
 from pinnion.runtime.format.manifest import HISTORY, STATE, STEP, Array, BuiltTarget, Manifest
-from pinnion.runtime.format.slots import PARAMS
+from pinnion.runtime.format.slots import PARAMS, is_under
 from pinnion.runtime.format.verdict import current_verdict, stated_error
 
 
@@ -47,7 +47,7 @@ def _facts(folder: Path) -> dict[str, Any]:
         "targets": {target.name: list(target.files) for target in manifest.targets},
         "kernels": {target.name: found for target in manifest.targets if (found := _kernels(folder, manifest, target))},
         "state": _shapes(manifest.state),
-        "weights": sum(math.prod(array.shape) for name, array in manifest.state.items() if name.startswith(PARAMS)),
+        "weights": sum(math.prod(array.shape) for name, array in manifest.state.items() if is_under(name, PARAMS)),
         "steps": steps,
         "losses": losses,
         "solution": current_verdict(manifest.metadata, state),
@@ -89,7 +89,7 @@ def _text(facts: Mapping[str, Any]) -> str:
     def signature(items: Mapping[str, str] | list[str]) -> str:
         return ", ".join(items if isinstance(items, list) else (f"{name}: {kind}" for name, kind in items.items()))
 
-    weights = {name: kind for name, kind in facts["state"].items() if name.startswith(PARAMS)}
+    weights = {name: kind for name, kind in facts["state"].items() if is_under(name, PARAMS)}
     others = len(facts["state"]) - len(weights)
     sections = {
         "entry points": {

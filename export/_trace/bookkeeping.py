@@ -11,7 +11,7 @@ import numpy as np
 from pinnion.export.program.stages import LOSSES, Arrays, Entry, Program, Stage, StageCall, history_row
 from pinnion.runtime.format.history import ROWS
 from pinnion.runtime.format.manifest import HISTORY, REPORT, STEP
-from pinnion.runtime.format.slots import PARAMS
+from pinnion.runtime.format.slots import PARAMS, is_under
 
 Carry = tuple[jax.Array, Arrays, jax.Array]  # the steps taken, the state that they changed, and the last report
 
@@ -81,7 +81,7 @@ def _recorded(stage: Stage, dtype: type) -> Stage:
         if LOSSES not in values:
             return values, changes
         step, losses = call.state[STEP] + 1, values.pop(LOSSES).astype(dtype)
-        trained = [weights for name, weights in changes.items() if name.startswith(PARAMS)]
+        trained = [weights for name, weights in changes.items() if is_under(name, PARAMS)]
         finite = jnp.stack([jnp.isfinite(array).all() for array in (losses, *trained)]).all()
         values[REPORT] = jnp.concatenate([losses, finite[None].astype(losses.dtype)])
         changes[STEP] = step

@@ -11,7 +11,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from pinnion.export.program.jaxprs import nested
-from pinnion.runtime.format.slots import TRAINING_ONLY
+from pinnion.runtime.format.slots import TRAINING_ONLY, is_under
 
 from .tracing import Traced, TracedProgram
 
@@ -20,7 +20,7 @@ _SINGLE, _DOUBLE = ("float32", "complex64"), ("float64", "complex128")
 
 def warn_of_single_precision(traced: TracedProgram) -> None:
     manifest = traced.manifest
-    weights = {name: array for name, array in manifest.state.items() if not name.startswith(TRAINING_ONLY)}
+    weights = {name: array for name, array in manifest.state.items() if not is_under(name, TRAINING_ONLY)}
     inputs = [array for entry in manifest.entries.values() for array in entry.inputs.values()]
     if not any(array.dtype in _DOUBLE for array in (*weights.values(), *inputs)):
         return

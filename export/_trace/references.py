@@ -12,6 +12,7 @@ import hashlib
 import itertools
 import math
 import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ from pinnion.runtime import PinnionError
 from pinnion.runtime.format.checks import magnitude, rounding
 from pinnion.runtime.format.grids import WINDOW
 from pinnion.runtime.format.manifest import REPORT, WORK, Check, Entry, Function, Loop, Stage, to_stored
-from pinnion.runtime.format.slots import OPTIMIZER, PARAMS, input_slot, parse_slot, state_slot, value_slot
+from pinnion.runtime.format.slots import OPTIMIZER, PARAMS, input_slot, is_under, parse_slot, state_slot, value_slot
 
 from . import samples
 from .decisions import Decisions, Reached
@@ -89,7 +90,7 @@ class _Answers:
         other = self._state if may_not_end else _perturbed(self._state)
         inputs = self._search(entry, other, examples, may_not_end, warn) if entry.inputs else [{}]
         after = self._stages(entry, self._state | inputs[0])
-        moments = {slot: array for slot, array in after.items() if slot.startswith(state_slot(OPTIMIZER))}
+        moments = {slot: array for slot, array in after.items() if is_under(slot, state_slot(OPTIMIZER))}
         if not may_not_end and all(np.isfinite(array).all() for array in moments.values()):
             other = other | moments
         same = all(other[slot] is array for slot, array in self._state.items())
@@ -102,7 +103,7 @@ class _Answers:
     def _follow(self, stage: Stage, moved: tuple[str, ...]) -> Decisions:
         reference = self._traced.references[stage.name]
         slots = reference.function.inputs
-        return Decisions(reference.jaxpr, [slot.startswith(moved) and slot != input_slot(WINDOW) for slot in slots])
+        return Decisions(reference.jaxpr, [is_under(slot, moved) and slot != input_slot(WINDOW) for slot in slots])
 
     def _search(
         self, entry: Entry, state: Slots, examples: Mapping[str, np.ndarray], may_not_end: bool, warn: bool
@@ -152,8 +153,16 @@ class _Answers:
             )
 
     def _stages(self, entry: Entry, slots: Slots) -> Slots:
-        """Records a vector for each function, and gives the slots after the last stage."""
-        for stage in entry.all_stages:
+        """Records a vector for each function, and gives the slots after the last stage.
+
+        A stage that recurs, as it does for each slab of a march, has vectors only for its first two turns and its last.
+        """
+        turns, last = Counter[str](), {stage.name: at for at, stage in enumerate(entry.all_stages)}
+        for at, stage in enumerate(entry.all_stages):
+            turns[stage.name] += 1
+            if turns[stage.name] > 2 and at < last[stage.name]:
+                slots = slots | self._run(entry, [stage], slots | {WORK: self._work(stage)})
+                continue
             known: dict[int, tuple[Slots, Tolerances]] = {}
             for function in stage.functions:
                 slots[WORK] = self._work(stage, function)
@@ -263,7 +272,7 @@ def _perturbed(state: Slots) -> Slots:
     """Each weight moved by some per cent, keeping its sign. Zeros, which hide what they multiply, become positive."""
     random, state = np.random.default_rng(0), dict(state)
     for slot, array in state.items():
-        if slot.startswith(state_slot(PARAMS)) and array.dtype.kind == "f":
+        if is_under(slot, state_slot(PARAMS)) and array.dtype.kind == "f":
             noise = random.uniform(-0.1, 0.1, array.shape)
             zeros = abs(noise) / math.sqrt(math.prod(array.shape[:-1]) or 1)
             state[slot] = np.where(array == 0, zeros, array * (1 + noise)).astype(array.dtype)

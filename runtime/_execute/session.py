@@ -13,7 +13,7 @@ import numpy as np
 from pinnion.runtime._devices.device_array import download
 from pinnion.runtime._devices.interface import ALIGNMENT, Memory
 from pinnion.runtime.format.manifest import HISTORY, REPORT, STEP, Array, Entry, Manifest, Stage, to_stored
-from pinnion.runtime.format.slots import OPTIMIZER, PARAMS, RANDOM, state_slot, value_slot
+from pinnion.runtime.format.slots import OPTIMIZER, PARAMS, RANDOM, is_under, state_slot, value_slot
 from pinnion.runtime.support.errors import NotFinite
 from pinnion.runtime.support.ranks import Facts, Ranks, digest
 
@@ -85,9 +85,9 @@ class Session:
         written = {slot for stage in step.stages for function in stage.functions for slot in function.outputs}
         weights, training, constants = [], [], []
         for name in self.manifest.state:
-            if name.startswith(PARAMS):
+            if is_under(name, PARAMS):
                 weights.append(name)
-            elif name.startswith(OPTIMIZER) or not (step.inputs or name == HISTORY):
+            elif is_under(name, OPTIMIZER) or not (step.inputs or name == HISTORY):
                 training.append(name)
             # With inputs, each rank's statistics and random streams follow its own rows.
             elif state_slot(name) not in written and not name.startswith(RANDOM):

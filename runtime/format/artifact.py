@@ -28,7 +28,13 @@ _REMEDY = "Copy the artifact again, or export it again."
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     fields = dataclasses.asdict(manifest)
     fields = json.loads(json.dumps({"format": fields.pop("format"), **fields}))
-    (folder / MANIFEST).write_text(json.dumps({**fields, "checksum": _digest(fields)}, indent=1) + "\n")
+    text = json.dumps({**fields, "checksum": _digest(fields)}, indent=1) + "\n"
+    if len(text) > _LARGEST_MANIFEST:
+        raise PinnionError(
+            f"The manifest would take {len(text) >> 20} MB, over the limit of {_LARGEST_MANIFEST >> 20}. "
+            "Give the program less metadata. A solution with thousands of slabs needs a larger network."
+        )
+    (folder / MANIFEST).write_text(text)
 
 
 def read_manifest(folder: str | os.PathLike[str]) -> Manifest:

@@ -20,7 +20,7 @@ from pinnion.runtime.support.errors import PinnionError
 from pinnion.runtime.support.files import write_atomically
 
 from .manifest import STEP, Array, Manifest, from_stored, to_stored
-from .slots import TRAINING_ONLY
+from .slots import TRAINING_ONLY, is_under
 
 FORMAT = 1  # of checkpoints, which is apart from that of artifacts
 
@@ -48,7 +48,7 @@ def read(path: str | os.PathLike[str], manifest: Manifest) -> dict[str, np.ndarr
         if (found := Array(stored[name].shape, stored[name].dtype.name)) != array.stored:
             raise PinnionError(f"{foreign}: its '{name}' is {found}, not {array.stored}. {remedy}")
     for name in sorted(stored.keys() - manifest.state.keys()):
-        if STEP in manifest.state or not name.startswith(TRAINING_ONLY):
+        if STEP in manifest.state or not is_under(name, TRAINING_ONLY):
             raise PinnionError(f"{foreign}: it also holds '{name}'. {remedy}")
     return {name: from_stored(stored[name], array.dtype) for name, array in manifest.state.items()}
 

@@ -17,6 +17,11 @@ HIDDEN = "_hidden/"
 Space = Literal["state", "input", "value", "work"]
 
 
+def is_under(name: str, prefixes: str | tuple[str, ...]) -> bool:
+    """A tree that is one bare array is named by its prefix alone, without the slash."""
+    return f"{name}/".startswith(prefixes)
+
+
 class Slot(NamedTuple):
     space: Space
     name: str = ""  # "work" has none

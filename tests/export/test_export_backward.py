@@ -148,3 +148,25 @@ def test_a_field_has_no_jacobian():
 
     assert entries(32).keys() - entries(200).keys() == {"jacobian"}
     assert {"vjp", "backward", "apply"} < entries(200).keys()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:.*could miss a wrong answer")
+def test_one_bare_array_is_weights_like_any_other(build, device, tmp_path, capsys):
+    momentum = optax.GradientTransformation(jnp.zeros_like, lambda g, m, _: (-(g + m), g + m))
+    decay, inputs, rate = lambda rate, u: -rate * u, {"u": export.rows()}, np.float32(0)
+    path = build(export.training(decay, None, momentum, inputs, variables=rate, derivatives=True))
+    net = runtime.load(path, device=device)
+    with pytest.raises(PinnionError, match="Step 1 is not finite"):
+        net.apply(np.float32([np.nan]), 1)
+    net.apply(np.float32([2]), 1)
+    assert (net.state["params"], net.state["optimizer"]) == (-2, 2)
+    main(["inspect", str(path)])
+    assert "state (1 weight" in capsys.readouterr().out
+
+    net.save(tmp_path / "trained.safetensors")
+    path = build(export.inference(decay, inputs, variables=rate), targets=["cpu:host", "native"])
+    inference, host = runtime.load(path), Host(path)
+    inference.restore(tmp_path / "trained.safetensors")
+    host.restore(tmp_path / "trained.safetensors")
+    assert inference.state["params"] == host.read("params") == -2

@@ -42,6 +42,8 @@ def test_growth_from_a_trace_is_found_in_slabs(growth):
 @pytest.mark.usefixtures("few_tiles")
 def test_one_artifact_picks_the_slab_on_every_target(growth, tmp_path, stand_in, require, gpus):
     path = growth.build(tmp_path / "growth", targets=["cpu:host", *gpus, "native", "inline"], derivatives=True)
+    checks = runtime.load(path).manifest.checks
+    assert len(growth.slabs) > 5 and len(checks["hand_over"].more) < 6  # not one for each slab, each with all the state
     ts = np.append(TS[:200], growth.slabs)[:, None]
     expected = growth(ts[:, 0])
     for device in ("cpu", *gpus):

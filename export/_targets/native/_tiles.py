@@ -14,7 +14,7 @@ import numpy as np
 from pinnion.runtime.format import checkpoint
 from pinnion.runtime.format.checks import Case
 from pinnion.runtime.format.manifest import Entry, Function, Manifest
-from pinnion.runtime.format.slots import PARAMS, input_slot
+from pinnion.runtime.format.slots import PARAMS, input_slot, is_under
 
 from ._builder import LibraryBuilder
 
@@ -31,7 +31,7 @@ def that_agree(
     shaken = {  # weights that start as zero would hide a difference
         name: (array + 0.01 * random.standard_normal(array.shape)).astype(array.dtype)
         for name, array in state.items()
-        if name.startswith(PARAMS) and array.dtype.kind in "fc"
+        if is_under(name, PARAMS) and array.dtype.kind in "fc"
     }
     checkpoint.write(builder.folder / _STATE, manifest, {**state, **shaken})
 

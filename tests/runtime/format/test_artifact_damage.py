@@ -16,6 +16,7 @@ from pinnion import runtime
 from pinnion.runtime import PinnionError
 from pinnion.runtime._devices import hal_module
 from pinnion.runtime.format import checkpoint
+from pinnion.runtime.format.artifact import read_manifest, write_manifest
 from support import small_programs
 from support.commands import refusal
 
@@ -119,6 +120,13 @@ def test_a_senseless_manifest_is_refused(artifact, no_code_runs, change, expecte
     edit_manifest(artifact, change)
     with pytest.raises(PinnionError, match=expected):
         runtime.load(artifact)
+
+
+def test_a_manifest_too_large_to_read_is_never_written(artifact):
+    manifest = read_manifest(artifact)
+    with pytest.raises(PinnionError, match="over the limit of 64"):
+        write_manifest(artifact, dataclasses.replace(manifest, metadata={"notes": "n" * (1 << 26)}))
+    assert read_manifest(artifact) == manifest
 
 
 def test_a_file_that_has_grown_absurdly_is_refused_unread(artifact, no_code_runs):

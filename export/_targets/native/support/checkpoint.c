@@ -176,8 +176,10 @@ static int check_integrity(handle *net, const char *source, const contents *foun
 static bool can_ignore(const char *name)
 {
     static const char *const folders[] = {TRAINING_ONLY};
-    for (size_t i = 0; STEP_INDEX < 0 && i < sizeof folders / sizeof *folders; i++)
-        if (!strncmp(name, folders[i], strlen(folders[i]))) return true;
+    for (size_t i = 0; STEP_INDEX < 0 && i < sizeof folders / sizeof *folders; i++) {
+        size_t length = strlen(folders[i]) - 1; /* one bare array has its folder's name, without the slash */
+        if (!strncmp(name, folders[i], length) && (!name[length] || name[length] == '/')) return true;
+    }
     return false;
 }
 
