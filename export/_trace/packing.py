@@ -6,11 +6,10 @@ that is half of a call. Only operations that move numbers are taken out, so no b
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
-from jax.interpreters.partial_eval import dce_jaxpr
 
 from pinnion.export.program.jaxprs import fingerprint
 from pinnion.runtime.format.manifest import Array, Function, Stage
@@ -32,11 +31,13 @@ def with_packing(traced: TracedProgram) -> TracedProgram:
         return traced
     (stage,) = entry.stages
     tiles = [traced.functions[function.name] for function in stage.functions if "cpu" in function.families]
-    (pack, *others), rests = zip(*map(_split, tiles), strict=True)
     room = min(_MOST_BYTES, sum(array.nbytes for array in manifest.state.values()))
-    fits = 0 < sum(array.nbytes for array in pack.values.values()) <= room
-    if not fits or any(_digest(other) != _digest(pack) for other in others):
-        return traced
+    digests, rests = set[str](), []
+    for pack, rest in map(_split, tiles):
+        digests.add(fingerprint(pack.function.inputs, pack.jaxpr))
+        if not 0 < sum(array.nbytes for array in pack.values.values()) <= room or len(digests) > 1:
+            return traced
+        rests.append(rest)
 
     functions = {each.function.name: each for each in (*traced.functions.values(), *rests, pack)}
     for whole in tiles:
@@ -58,10 +59,6 @@ def with_packing(traced: TracedProgram) -> TracedProgram:
     )
 
 
-def _digest(traced: Traced) -> str:
-    return fingerprint(traced.function.inputs, traced.jaxpr)
-
-
 def _split(whole: Traced) -> tuple[Traced, Traced]:
     """The copies that it makes of the state, and the rest of it, which takes those too."""
     jaxpr, slots = whole.jaxpr.jaxpr, whole.function.inputs
@@ -73,15 +70,13 @@ def _split(whole: Traced) -> tuple[Traced, Traced]:
     values = {f"{HIDDEN}{n}": Array(v.aval.shape, v.aval.dtype.name) for n, v in enumerate(packed)}
     handed = tuple(map(value_slot, values))
 
-    def part(function: Function, jaxpr: Jaxpr, slots: Sequence[str], values: dict[str, Array]) -> Traced:
-        live, used = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-        inputs = tuple(slot for slot, is_used in zip(slots, used, strict=True) if is_used)
-        return Traced(replace(function, inputs=inputs), ClosedJaxpr(live, whole.jaxpr.consts), values)
+    def part(function: Function, values: dict[str, Array], **changes: Any) -> Traced:
+        return Traced(function, ClosedJaxpr(jaxpr.replace(**changes), whole.jaxpr.consts), values).pruned()
 
-    rest = replace(whole.function, name=f"{whole.function.name}_packed", families=("cpu",))
+    rest = replace(whole.function, name=f"{whole.function.name}_packed", inputs=(*slots, *handed), families=("cpu",))
     return (
-        part(Function(_NAME, (), handed, ("cpu",)), jaxpr.replace(eqns=first, outvars=packed), slots, values),
-        part(rest, jaxpr.replace(eqns=later, invars=[*jaxpr.invars, *packed]), (*slots, *handed), whole.values),
+        part(Function(_NAME, slots, handed, ("cpu",)), values, eqns=first, outvars=packed),
+        part(rest, whole.values, eqns=later, invars=[*jaxpr.invars, *packed]),
     )
 
 

@@ -39,6 +39,13 @@ class Traced:
     jaxpr: ClosedJaxpr
     values: dict[str, Array]  # those that it gives, by slot name
 
+    def pruned(self) -> Traced:
+        """Without dead code, and without the inputs that only that reads."""
+        jaxpr, used = dce_jaxpr(self.jaxpr.jaxpr, [True] * len(self.function.outputs))
+        inputs = tuple(slot for slot, is_used in zip(self.function.inputs, used, strict=True) if is_used)
+        function = dataclasses.replace(self.function, inputs=inputs)
+        return Traced(function, ClosedJaxpr(jaxpr, self.jaxpr.consts), self.values)
+
 
 @dataclass(frozen=True)
 class TracedProgram:
@@ -199,13 +206,11 @@ def _trace(
         jax.ShapeDtypeStruct(array.stored.full_shape(function.rows), array.stored.dtype) for array in slots.values()
     ]
     closed = jax.make_jaxpr(flat)(*shapes)
-    jaxpr, used = dce_jaxpr(closed.jaxpr, [True] * len(outputs))
-    arguments = tuple(slot for slot, is_used in zip(slots, used, strict=True) if is_used)
-    live = ClosedJaxpr(jaxpr, closed.consts)
+    traced = Traced(dataclasses.replace(function, inputs=tuple(slots), outputs=tuple(outputs)), closed, values).pruned()
     if stage.kind == "split":
-        workers = workers if "block" in function.families else tuning.threads(live, workers, is_looped)
-        function = dataclasses.replace(function, workers=workers)
-    return Traced(dataclasses.replace(function, inputs=arguments, outputs=tuple(outputs)), live, values), by_family
+        workers = workers if "block" in function.families else tuning.threads(traced.jaxpr, workers, is_looped)
+        traced = dataclasses.replace(traced, function=dataclasses.replace(traced.function, workers=workers))
+    return traced, by_family
 
 
 def _from_stored(array: jax.Array, dtype: str) -> jax.Array:

@@ -243,7 +243,8 @@ class _Prepared:
         self.outputs: list[tuple[str, np.ndarray]] = []
         for slot in self._slots:
             space, name = parse_slot(slot)
-            if (is_output := slot in function.outputs) or space == "input":
+            is_output = slot in function.outputs
+            if is_output or space == "input":
                 array = (entry.values if is_output else entry.inputs)[name]
                 view = device.allocate(array, function.rows)
                 stored = device.peek(view, array.stored.full_shape(function.rows), array.stored.dtype)
