@@ -114,6 +114,7 @@ def _own_kernels(flags: Sequence[str]) -> bool:
 def _iree(source: bytes, flags: Sequence[str], text: str, log: str) -> bytes:
     command = [find_tool("iree-compile"), "-", *FLAGS, *flags]
     pipe = subprocess.PIPE
+    # It gets its input only once it is guarded: if we are killed sooner, it reads nothing and ends.
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe) as done, if_killed("kill", "-9", done.pid):
         try:
             output, errors = done.communicate(source)

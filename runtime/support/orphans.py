@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -28,5 +30,10 @@ def if_killed(*command: object) -> Iterator[None]:
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
     """A temporary folder, which a kill does not leave behind."""
-    with tempfile.TemporaryDirectory(prefix="pinnion-") as name, if_killed("rm", "-rf", "--", name):
-        yield Path(name)
+    folder = Path(tempfile.gettempdir(), f"pinnion-{os.urandom(8).hex()}")
+    with if_killed("rm", "-rf", "--", folder):  # from before the folder is made until it is gone
+        folder.mkdir(mode=0o700)
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder)

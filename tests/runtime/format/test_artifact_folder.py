@@ -4,6 +4,7 @@ import contextlib
 import errno
 import itertools
 import os
+import shlex
 import shutil
 import signal
 import sys
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from iree.compiler.tools.binaries import find_tool
 
 from pinnion import export, runtime
 from pinnion.export._build import folder as _folder
@@ -42,12 +44,19 @@ sys.addaudithook(count)
 sys.exit(main())
 """
 
-# The command, with a compiler that never ends.
-STUCK = """\
-import sys
+# The command, with "compiler" for IREE's, killed just before it starts a process that has given text in its words.
+WRAPPED = """\
+import os, signal, sys
 from pinnion.cli import main
 from pinnion.export._compile import compiler
 
+text = sys.argv.pop(1)
+
+def kill(event, arguments):
+    if event == "subprocess.Popen" and text and text in " ".join(map(str, arguments[1])):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(kill)
 compiler.find_tool = lambda _: "./compiler"
 sys.exit(main())
 """
@@ -211,24 +220,45 @@ def test_kill_9_of_an_export(moment):
     assert os.listdir("out") == ["net"] and which_is(NET) == "new"
 
 
-@pytest.mark.slow
-def test_a_killed_export_leaves_no_compiler_and_no_scratch(require):
-    require("cc")
-    Path("compiler").write_text("#!/bin/sh\nexec 3>alive; echo >&3; exec sleep 600\n")
+def export_with_compiler(script, killed_before=""):
+    """`script` stands in for IREE's compiler, which it can run as "$iree"."""
+    Path("compiler").write_text(f"#!/bin/sh\niree={shlex.quote(find_tool('iree-compile'))}\n{script}\n")
     Path("compiler").chmod(0o755)
-    os.mkfifo("alive")
     os.mkdir("tmp")
     env = {"TMPDIR": os.path.abspath("tmp"), "PINNION_CACHE": "cache"}
-    command = [sys.executable, "-c", STUCK, "export", SCRIPT, "-o", NET, "--target", "native", "--overwrite"]
-    with open(os.open("alive", os.O_NONBLOCK), "rb", buffering=0) as alive, started(*command, env=env) as process:
-        wait_until(alive.read, process)
-        assert len(os.listdir("out")) == 2
-        process.kill()
-        deadline = time.monotonic() + 30
-        while alive.read() != b"" or os.listdir("tmp") or os.listdir("out") != ["net"]:
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
+    arguments = ["export", SCRIPT, "-o", NET, "--target", "native", "--overwrite"]
+    return started(sys.executable, "-c", WRAPPED, killed_before, *arguments, env=env)
+
+
+def assert_cleared_up(compiler_ended):
+    deadline = time.monotonic() + 30
+    while (found := (compiler_ended(), os.listdir("tmp"), os.listdir("out"))) != (True, [], ["net"]):
+        assert time.monotonic() < deadline, found
+        time.sleep(0.01)
     assert which_is(NET) == "old"
+
+
+@pytest.mark.slow
+def test_a_killed_export_leaves_no_compiler_and_no_scratch(require):
+    """Asked to write into a scratch folder, this compiler reads its input, as IREE's does, and then never ends."""
+    require("cc")
+    stuck = "cat >/dev/null; exec 3>alive; echo >&3; exec sleep 600"
+    script = f'case "$*" in *output-path=*) {stuck};; *) exec "$iree" "$@";; esac'
+    os.mkfifo("alive")
+    with open(os.open("alive", os.O_NONBLOCK), "rb", buffering=0) as alive, export_with_compiler(script) as process:
+        wait_until(alive.read, process)
+        assert len(os.listdir("out")) == 2 and len(os.listdir("tmp")) == 1
+        process.kill()
+        assert_cleared_up(lambda: alive.read() == b"")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("guard", ["kill -9", "rm -rf -- {here}/tmp/"])
+def test_a_kill_just_before_a_guard_starts_leaves_nothing(require, guard):
+    require("cc")
+    with export_with_compiler('"$iree" "$@"; touch ended', guard.format(here=Path.cwd())) as process:
+        finished(process, -signal.SIGKILL)
+        assert_cleared_up(Path("ended").exists)
 
 
 @pytest.mark.slow
