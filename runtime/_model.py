@@ -248,7 +248,13 @@ class Model:
     def _entry(self, name: str) -> Entry:
         if name not in self.manifest.entries:
             remedy = "Export it with export.training or train.program"
-            if name == "jacobian" and any(key == "vjp" or e.axes for key, e in self.manifest.entries.items()):
+            if "coordinates" in self.manifest.metadata and name in ("jvp", "vjp", "jacobian"):
+                remedy = "For a PINN, give derivatives=True to solution.build or train.program, and load the artifact"
+            elif name == "residual":
+                remedy = (
+                    "If there are SymPy equations or an ODE, the artifact of solution.build or train.program has it"
+                )
+            elif name == "jacobian" and any(key == "vjp" or e.axes for key, e in self.manifest.entries.items()):
                 remedy = "That of a grid or a large field would be dense: use jvp or vjp, from derivatives=True"
             elif name in ("jvp", "vjp", "jacobian"):
                 maker = "training" if "apply" in self.manifest.entries else "inference"

@@ -76,6 +76,10 @@ def _shapes(arrays: Mapping[str, Array]) -> dict[str, str]:
     return {name: str(array) for name, array in arrays.items()}
 
 
+def _counted(number: int, thing: str) -> str:
+    return f"{number:,} {thing}" + "s" * (number != 1)
+
+
 def _merged(kernels: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
     """One line for a target whose functions are all covered, and else one for each function."""
     lines: dict[str, str] = {}
@@ -91,6 +95,7 @@ def _text(facts: Mapping[str, Any]) -> str:
 
     weights = {name: kind for name, kind in facts["state"].items() if is_under(name, PARAMS)}
     others = len(facts["state"]) - len(weights)
+    size = _counted(facts["weights"], "weight") + f", and {_counted(others, 'other array')}" * bool(others)
     sections = {
         "entry points": {
             name: f"({signature(entry['inputs'])})" + f" -> {signature(entry['outputs'])}" * bool(entry["outputs"])
@@ -99,10 +104,10 @@ def _text(facts: Mapping[str, Any]) -> str:
         "targets": {name: " ".join(files) for name, files in facts["targets"].items()}
         or {"none": "add one with `pinnion rebuild --target`"},
         **({"on pinnion's kernels": _merged(facts["kernels"])} if facts["kernels"] else {}),
-        f"state ({facts['weights']:,} weights" + f", and {others} other arrays" * bool(others) + ")": weights,
+        f"state ({size})": weights,
     }
     if facts["steps"] is not None:
-        sections[f"training ({facts['steps']:,} steps)"] = {
+        sections[f"training ({_counted(facts['steps'], 'step')})"] = {
             name: f"{loss:.6g}" for name, loss in facts["losses"].items()
         }
     sections["made with"] = facts["versions"]

@@ -162,7 +162,7 @@ def test_one_bare_array_is_weights_like_any_other(build, device, tmp_path, capsy
     net.apply(np.float32([2]), 1)
     assert (net.state["params"], net.state["optimizer"]) == (-2, 2)
     main(["inspect", str(path)])
-    assert "state (1 weight" in capsys.readouterr().out
+    assert "state (1 weight, and " in capsys.readouterr().out
 
     net.save(tmp_path / "trained.safetensors")
     path = build(export.inference(decay, inputs, variables=rate), targets=["cpu:host", "native"])

@@ -44,6 +44,10 @@ def test_a_solution_uses_known_functions_and_float_counts_and_its_losses_follow_
     solution.model.fit(100)
     with pytest.raises(PinnionError, match=r"no entry point 'predict'.*call the solution"):
         solution.model(np.ones((1, 1)))
+    with pytest.raises(PinnionError, match=r"derivatives=True to solution\.build"):
+        solution.model.jacobian(np.ones((1, 1)))
+    with pytest.raises(PinnionError, match=r"no entry point 'residual'.*artifact of solution\.build"):
+        solution.model.call("residual", np.ones((1, 1)))
     np.testing.assert_allclose(solution(XS), XS * (1 - XS), atol=1e-5)
     assert solution.held_out["equation"] < 1e-6
     assert f"{solution.losses['loss']:.1e}" in repr(solution)
