@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .slots import TRAINING_ONLY
+from .slots import TRAINING_ONLY, is_under
 
 VERDICT = "solution"
 
@@ -32,5 +32,5 @@ def stated_error(found: Mapping[str, Any]) -> str:
 
 
 def _digest(state: Mapping[str, np.ndarray]) -> str:
-    names = sorted(name for name in state if not name.startswith(TRAINING_ONLY))
+    names = sorted(name for name in state if not is_under(name, TRAINING_ONLY))
     return hashlib.sha256(b"".join(state[name].tobytes() for name in names)).hexdigest()[:16]

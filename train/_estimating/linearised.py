@@ -15,7 +15,7 @@ import numpy as np
 from scipy import sparse
 
 from pinnion.export.program.jaxprs import quickly
-from pinnion.runtime.format.slots import OPTIMIZER, TRAINING
+from pinnion.runtime.format.slots import OPTIMIZER, TRAINING, is_under
 from pinnion.train._networks.ansatz import PARAMETERS, RESIDUAL_SCALES, Ansatz
 from pinnion.train._problems.regions import FunctionRegion, JetRegion, Region
 
@@ -181,5 +181,5 @@ class Linearised:
     def _read(self, state: State) -> State:
         """What the residuals depend on."""
         unused = TRAINING, OPTIMIZER
-        kept = {k: v for k, v in state.items() if k.startswith(RESIDUAL_SCALES) or not k.startswith(unused)}
+        kept = {k: v for k, v in state.items() if k.startswith(RESIDUAL_SCALES) or not is_under(k, unused)}
         return kept | self.ansatz.hidden

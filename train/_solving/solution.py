@@ -19,7 +19,7 @@ from pinnion import export
 from pinnion.runtime import Model, PinnionError
 from pinnion.runtime.format.history import unpack
 from pinnion.runtime.format.manifest import HISTORY, STEP
-from pinnion.runtime.format.slots import OPTIMIZER
+from pinnion.runtime.format.slots import OPTIMIZER, is_under
 from pinnion.runtime.format.verdict import VERDICT, verdict
 from pinnion.runtime.plot import AtPoints, draw
 from pinnion.train._networks.ansatz import BOX, UNKNOWNS
@@ -280,7 +280,7 @@ class Solution:
         """A derivative is compiled when it is first wanted, so that none delays training."""
         if self._model is None or self._evaluators.get(key) is not self._model:
             formulation = self._formulation
-            state = {k: v for k, v in self._state.items() if k in formulation.state and not k.startswith(OPTIMIZER)}
+            state = {k: v for k, v in self._state.items() if k in formulation.state and not is_under(k, OPTIMIZER)}
             if key not in self._evaluators:
                 entries = formulation.entry(FIELDS, fn, self._builder.rows, columns)
                 self._evaluators[key] = self._builder.load(formulation.program(entries, state))
